@@ -1,0 +1,1 @@
+"""Pure geometry: which rank holds which box of an array."""

@@ -1,0 +1,64 @@
+"""State that differs by rank."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, overload
+
+# What becomes of a value that differs between ranks:
+#   "same"      an error at save time
+#   "declared"  the same, but a wrapper vouches for the replicas, so a sample is compared
+#   "small"     kept for every rank; rank 0's, with a warning, at another rank count
+#   "object"    kept for every rank; an error at another rank count
+#   "local"     kept for every rank; an error under another sharding
+#   "own"       the user said so, with PerRank
+Policy = Literal["same", "declared", "small", "object", "local", "own"]
+
+
+class PerRank:
+    """Marks `value` as different on every rank: each saves its own and gets its own back.
+
+    At another rank count, restoring is an error unless `resize` says what to do: "keep" leaves
+    `value` as it is, and a function takes the list of saved values and returns this rank's.
+    """
+
+    warning = ""  # given when the value is kept; takes the saved rank count
+
+    def __init__(
+        self, value: Any, resize: Literal["keep"] | Callable[[list[Any]], Any] | None = None
+    ) -> None:
+        if not (resize is None or resize == "keep" or callable(resize)):
+            raise ValueError(f'resize is None, "keep" or a function, got {resize!r}.')
+        self.value = value
+        self.resize = resize
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.value!r})"
+
+
+class ByRank(Sequence[Any]):
+    """What a checkpoint holds where ranks differed: `saved[rank]` is that rank's value.
+
+    Each distinct value is held once in `values`; `which` gives each rank's place among them, or
+    None for a rank that had no such leaf.
+    """
+
+    def __init__(self, values: Iterable[Any], which: Iterable[int | None], policy: Policy) -> None:
+        self.values = tuple(values)
+        self.which = tuple(which)
+        self.policy = policy
+
+    @overload
+    def __getitem__(self, rank: int) -> Any: ...
+    @overload
+    def __getitem__(self, rank: slice) -> list[Any]: ...
+    def __getitem__(self, rank: int | slice) -> Any:
+        if isinstance(rank, slice):
+            return list(self)[rank]
+        place = self.which[rank]
+        return None if place is None else self.values[place]
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def __repr__(self) -> str:
+        shown = [repr(value) for value in self[:4]] + ["..."] * (len(self) > 4)
+        return f"ByRank([{', '.join(shown)}])"

@@ -1,0 +1,118 @@
+"""Arrays without data, and one rank's part of an array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from numbers import Integral
+from operator import index as as_int
+from typing import Any
+
+from .box import Box, Shape
+from .dtypes import DType, as_dtype, dtype_name
+from .shardings import BoxSharding, Sharding
+
+
+@dataclass(frozen=True, init=False, slots=True)
+class Spec:
+    """An array without data: its global shape, its dtype, and where its parts live.
+
+    >>> Spec((50257, 768), "float32")
+    Spec(float32[50257, 768])
+    """
+
+    shape: Shape
+    dtype: DType
+    sharding: Sharding | None
+
+    def __init__(self, shape: Sequence[int], dtype: Any, sharding: Sharding | None = None) -> None:
+        shape = tuple(map(as_int, shape))
+        if min(shape, default=0) < 0:
+            raise ValueError(f"A shape cannot be negative, got {shape}.")
+        if sharding is not None:
+            if not isinstance(sharding, Sharding):
+                raise TypeError(f"Expected a sharding such as NamedSharding, got {sharding!r}.")
+            sharding.check(shape)
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        object.__setattr__(self, "sharding", sharding)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"Spec({self})" if self.sharding is None else f"Spec({self}, {self.sharding})"
+
+
+@dataclass(frozen=True, init=False, eq=False, slots=True)
+class Shard:
+    """This rank's part of a global array of `shape`, for code that shards by hand.
+
+    `data` is a tensor or NumPy array, and `offset` the index of its first element. An integer
+    offset with 1-D data means a range of the flattened array. Where the ranks follow a regular
+    `sharding`, giving it spares them from exchanging their boxes.
+
+    >>> import numpy as np
+    >>> Shard(np.zeros((3, 4), "float32"), (7, 4), (3, 0))
+    Shard(float32[7, 4] at [3:6, 0:4])
+    """
+
+    data: Any
+    shape: Shape
+    offset: Shape | int
+    sharding: Sharding | None
+
+    def __init__(
+        self,
+        data: Any,
+        shape: Sequence[int],
+        offset: Sequence[int] | int,
+        *,
+        sharding: Sharding | None = None,
+    ) -> None:
+        if not hasattr(data, "shape") or not hasattr(data, "dtype"):
+            raise TypeError(f"A Shard's data is a tensor or an array, not {type(data).__name__}.")
+        place = int(offset) if isinstance(offset, Integral) else tuple(map(as_int, offset))  # type: ignore[arg-type]
+        object.__setattr__(self, "data", data)
+        object.__setattr__(self, "shape", tuple(map(as_int, shape)))
+        object.__setattr__(self, "offset", place)
+        object.__setattr__(self, "sharding", sharding)
+        if self.flat and len(data.shape) != 1:
+            raise ValueError(
+                f"Data of shape {tuple(data.shape)} needs one offset per axis, got {offset}."
+            )
+        BoxSharding({0: [self.region]}, flat=self.flat).check(self.shape)
+
+    @property
+    def flat(self) -> bool:
+        return isinstance(self.offset, int)
+
+    @property
+    def region(self) -> Box:
+        """Where `data` lies in the array or, if the shard is flat, in the flattened array."""
+        offset = (self.offset,) if isinstance(self.offset, int) else self.offset
+        return Box(offset, tuple(self.data.shape))
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.data.dtype, self.sharding)
+
+    def with_data(self, data: Any) -> "Shard":
+        """A shard in the same place that holds `data`."""
+        if tuple(data.shape) != tuple(self.data.shape):
+            raise ValueError(f"Data of shape {tuple(data.shape)} cannot take the place of {self}.")
+        return Shard(data, self.shape, self.offset, sharding=self.sharding)
+
+    def __repr__(self) -> str:
+        return f"Shard({self.spec} at {'flat ' * self.flat}{self.region})"

@@ -1,0 +1,191 @@
+"""What counts as a node, one level at a time. Every walk over a tree is built on this.
+
+optree finds the nodes that users register, globally or in the namespace "statetree". Dicts and
+dataclasses are taken apart here instead, because optree sorts a dict's keys, takes a dict
+subclass for a leaf, and reruns `__post_init__`.
+"""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import optree
+
+from ..sharding.ranks import ByRank, PerRank
+from ..sharding.spec import Shard, Spec
+from .paths import Path, shown
+from .states import Group, ModelState, ObjectState, OptimizerState, State
+
+NAMESPACE = "statetree"
+MAX_DEPTH = 100
+
+Children = dict[Hashable, Any]
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Root:
+    """Stands for a whole tree, such as an open checkpoint; walks look through it to `tree`."""
+
+    tree: Any
+
+
+def unwrap(tree: Any) -> Any:
+    return tree.tree if isinstance(tree, Root) else tree
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether `value` keeps its state behind `state_dict` and `load_state_dict`."""
+    kind = type(value)
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+
+
+def is_registered_node(node: Any) -> bool:
+    entry = optree.register_pytree_node.get(type(node), namespace=NAMESPACE)
+    return entry is not None and entry.kind == optree.PyTreeKind.CUSTOM
+
+
+def children(node: Any) -> Children | None:
+    """A node's children by key, in order, or None for a leaf."""
+    kind = type(node)
+    if kind in _SCALARS:
+        return None
+    if kind is dict:
+        return dict(node)
+    if kind in (list, tuple, deque):
+        return dict(enumerate(node))
+    if isinstance(node, Root):
+        return children(node.tree)
+    if isinstance(node, State):
+        return dict(node.items())
+    if isinstance(node, PerRank):
+        return {"value": node.value}
+    if isinstance(node, ByRank):
+        return dict(enumerate(node.values))
+    if isinstance(node, Spec | Shard | type) or is_stateful(node):
+        return None
+    if is_registered_node(node):
+        level = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
+        return dict(zip(level.entries, level.children, strict=True))
+    if dataclasses.is_dataclass(node):
+        names = (field.name for field in dataclasses.fields(node))
+        return {name: getattr(node, name) for name in names if hasattr(node, name)}
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if optree.is_namedtuple_instance(node):
+        return dict(zip(node._fields, node, strict=True))
+    return None
+
+
+def rebuild(node: Any, new: Children) -> Any:
+    """A node like `node` over the children `new`; `node` is not changed."""
+    node = unwrap(node)
+    kind = type(node)
+    if kind is dict:
+        return new
+    if kind in (list, tuple):
+        return kind(new.values())
+    if kind is deque:
+        return deque(new.values(), node.maxlen)
+    if isinstance(node, State):
+        return node.with_children(new)
+    if isinstance(node, ByRank):
+        return ByRank(new.values(), node.which, node.policy)
+    if is_registered_node(node):
+        level = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
+        return level.unflatten_func(level.metadata, list(new.values()))
+    if isinstance(node, tuple):
+        return node._make(new.values())  # type: ignore[attr-defined]
+    if isinstance(node, PerRank) or dataclasses.is_dataclass(node):
+        return with_fields(copy.copy(node), new)
+    if isinstance(node, dict):
+        return refill(copy.copy(node), new)
+    try:
+        return kind(new)
+    except TypeError:
+        return new
+
+
+def with_fields(instance: Any, fields: Children) -> Any:
+    for name, value in fields.items():
+        object.__setattr__(instance, str(name), value)
+    return instance
+
+
+def refill(node: Any, new: Children) -> Any:
+    """Give `node` the children `new`: in place if it is mutable, else in a new node."""
+    if isinstance(node, list | deque):
+        node.clear()
+        node.extend(new.values())
+    elif is_registered_node(node):
+        return rebuild(node, new)
+    elif isinstance(node, PerRank) or (
+        dataclasses.is_dataclass(node) and not node.__dataclass_params__.frozen  # type: ignore[union-attr]
+    ):
+        with_fields(node, new)
+    elif isinstance(node, MutableMapping):
+        if list(node) != list(new):
+            node.clear()
+        for key, value in new.items():
+            node[key] = value
+    else:
+        return rebuild(node, new)
+    return node
+
+
+def is_keyed(node: Any) -> bool:
+    """Whether children can be dropped from `node` and added to it by key."""
+    node = unwrap(node)
+    return isinstance(node, State) or (
+        isinstance(node, Mapping)
+        and not dataclasses.is_dataclass(node)
+        and not is_registered_node(node)
+    )
+
+
+def descend(node: Any, path: Path, above: tuple[int, ...]) -> tuple[int, ...]:
+    """Add `node` to the nodes `above` it, refusing cycles and trees that are too deep."""
+    if id(node) in above:
+        raise ValueError(f"{shown(path)} contains itself: a tree cannot have a cycle.")
+    if len(above) >= MAX_DEPTH:
+        raise ValueError(f"{shown(path)} is nested more than {MAX_DEPTH} levels deep.")
+    return (*above, id(node))
+
+
+def walk(
+    tree: Any,
+    stop: Callable[[Any], bool] | None = None,
+    path: Path = (),
+    above: tuple[int, ...] = (),
+) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path. Nodes for which `stop` is true count as leaves."""
+    tree = unwrap(tree)
+    below = None if stop and stop(tree) else children(tree)
+    if below is None:
+        yield path, tree
+        return
+    above = descend(tree, path, above)
+    for key, child in below.items():
+        yield from walk(child, stop, (*path, key), above)
+
+
+def _flatten_state(state: State) -> tuple[list[Any], Any, list[Any]]:
+    return list(state.values()), (list(state), state.meta, state.notes), list(state)
+
+
+def _unflatten_state(kind: type[State], facts: Any, values: Any) -> State:
+    keys, meta, notes = facts
+    return kind(dict(zip(keys, values, strict=True)), meta, notes)
+
+
+for _kind in (Group, ModelState, OptimizerState, ObjectState):
+    optree.register_pytree_node(
+        _kind,
+        _flatten_state,  # type: ignore[arg-type]
+        partial(_unflatten_state, _kind),  # type: ignore[arg-type]
+        path_entry_type=optree.MappingEntry,
+        namespace=NAMESPACE,
+    )

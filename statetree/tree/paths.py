@@ -1,0 +1,72 @@
+"""Paths to leaves, and globs over them."""
+
+import re
+from collections.abc import Hashable, Iterable
+from fnmatch import translate
+
+Path = tuple[Hashable, ...]
+Globs = str | Iterable[str] | None
+
+
+def text(path: Path) -> str:
+    """A path as people read and write it: `optim/state/fc.weight/exp_avg`."""
+    return "/".join(map(str, path))
+
+
+def shown(path: Path) -> str:
+    return text(path) if path else "the tree's root"
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"
+
+
+class Selection:
+    """The paths that match one of `only`, if that is given, and none of `skip`.
+
+    `*` matches any text, slashes too. A glob that matches a node matches all that lies under it,
+    and a path always matches itself, whatever characters it holds.
+    """
+
+    def __init__(self, only: Globs = None, skip: Globs = None) -> None:
+        self._only = None if only is None else _compile("only", only)
+        self._skip = _compile("skip", () if skip is None else skip)
+        if self._only == {}:
+            raise ValueError("only=[] selects nothing; pass None to select everything.")
+        self.everything = self._only is None and not self._skip
+        self.used: set[str] = set()
+        self._seen: dict[tuple[str, ...], tuple[bool, bool]] = {(): (self._only is None, False)}
+
+    @property
+    def globs(self) -> list[str]:
+        return [*(self._only or ()), *self._skip]
+
+    def __contains__(self, path: Path) -> bool:
+        if self.everything:
+            return True
+        chosen, skipped = self._judge(tuple(map(str, path)))
+        return chosen and not skipped
+
+    def _judge(self, path: tuple[str, ...]) -> tuple[bool, bool]:
+        if path not in self._seen:
+            chosen, skipped = self._judge(path[:-1])
+            name = "/".join(path)
+            chosen |= self._matches(self._only or {}, name)
+            self._seen[path] = chosen, self._matches(self._skip, name) or skipped
+        return self._seen[path]
+
+    def _matches(self, globs: dict[str, re.Pattern[str]], name: str) -> bool:
+        found = [glob for glob, regex in globs.items() if glob == name or regex.match(name)]
+        self.used.update(found)
+        return bool(found)
+
+
+def _compile(argument: str, globs: str | Iterable[str]) -> dict[str, re.Pattern[str]]:
+    listed = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+    if not all(isinstance(glob, str) for glob in listed):
+        raise TypeError(f"{argument} takes a glob or a list of globs, got {globs!r}.")
+    return {glob: re.compile(translate(glob)) for glob in listed}

@@ -1,0 +1,167 @@
+"""Typed nodes: what models, optimizers and other live objects become in a tree."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, ClassVar, Self
+
+from ..sharding.ranks import Policy
+from .paths import Path
+
+
+class State(Mapping[Any, Any]):
+    """A read-only mapping with facts about itself (`meta`) and about each child (`notes`).
+
+    Both hold JSON values and are saved with the node.
+    """
+
+    tag: ClassVar[str]
+
+    def __init__(
+        self,
+        children: Mapping[Any, Any] | None = None,
+        meta: Mapping[str, Any] | None = None,
+        notes: Mapping[Any, Any] | None = None,
+    ) -> None:
+        self._children = dict(children or {})
+        self.meta = dict(meta or {})
+        self.notes = {key: note for key, note in (notes or {}).items() if key in self._children}
+
+    def with_children(self, children: Mapping[Any, Any]) -> Self:
+        """A node of the same type and with the same facts, over other children."""
+        return type(self)(children, self.meta, self.notes)
+
+    def policy(self, path: Path) -> Policy:
+        """What it means if the array at `path`, counted from this node, differs between ranks."""
+        return "same"
+
+    def __getitem__(self, key: Hashable) -> Any:
+        try:
+            return self._children[key]
+        except KeyError:
+            near = get_close_matches(str(key), [str(k) for k in self._children])
+            hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+            raise KeyError(f"no key {key!r}{hint}") from None
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._children
+
+    def get(self, key: Hashable, default: Any = None) -> Any:
+        return self._children.get(key, default)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._children)
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def _ipython_key_completions_(self) -> list[Any]:
+        return list(self._children)
+
+    def __repr__(self) -> str:
+        from .outline import outline
+
+        return outline(self)
+
+
+class Group(State):
+    """A read-only dict: one of a lazy tree, or the per-parameter part of an `OptimizerState`.
+
+    `meta` names the container that it was saved from, which loading turns it back into.
+    """
+
+    tag = "group"
+
+
+@dataclass(frozen=True)
+class Member:
+    """What ties one entry of a `ModelState` to the live module. Never saved.
+
+    `leaf` is the array to fill. `parameter` is what an optimizer holds for it, if anything: the
+    leaf itself, or a flat parameter that several members share. In that case `part` gives this
+    member's `Shard` of any tensor that is laid out like the parameter.
+    """
+
+    leaf: Any
+    parameter: Any = None
+    part: Callable[[Any], Any] | None = None
+
+
+class ModelState(State):
+    """A model's parameters, buffers and extra state, under the names of the bare module.
+
+    A child's note is "parameter", "frozen", "buffer" or "extra".
+    """
+
+    tag = "model"
+
+    def __init__(
+        self,
+        children: Mapping[Any, Any] | None = None,
+        meta: Mapping[str, Any] | None = None,
+        notes: Mapping[Any, Any] | None = None,
+        members: Mapping[str, Member] | None = None,
+    ) -> None:
+        super().__init__(children, meta, notes)
+        self.members = dict(members or {})
+
+    def with_children(self, children: Mapping[Any, Any]) -> Self:
+        members = {k: m for k, m in self.members.items() if children.get(k) is self[k]}
+        return type(self)(children, self.meta, self.notes, members)
+
+    def trainable(self) -> "ModelState":
+        """Only the parameters that require a gradient: all that LoRA needs to save."""
+        return self.with_children({k: self[k] for k in self if self.notes.get(k) == "parameter"})
+
+    def policy(self, path: Path) -> Policy:
+        if self.notes.get(path[0]) in ("buffer", "extra"):
+            return "small"
+        return "declared" if self.meta.get("replicated") else "same"
+
+
+class OptimizerState(State):
+    """An optimizer's `["state"][name][key]` and `["param_groups"]`, with names for positions.
+
+    The notes of `["state"]` give each parameter's shape and dtype, and each entry's role.
+    """
+
+    tag = "optimizer"
+
+    def policy(self, path: Path) -> Policy:
+        if path[0] == "state" and len(path) > 1:
+            note = getattr(self["state"], "notes", {}).get(path[1], {})
+            if "sharding" in note:
+                return "local"
+        return "declared" if self.meta.get("replicated") else "same"
+
+
+class ObjectState(State):
+    """What an object's `state_dict()` returned. If that is no dict, it is the child "value"."""
+
+    tag = "object"
+
+    @staticmethod
+    def of(state: Any, meta: Mapping[str, Any]) -> "ObjectState":
+        if type(state) is dict:
+            return ObjectState(state, meta)
+        if isinstance(state, dict):
+            versions = getattr(state, "_metadata", None)
+            return ObjectState(state, {**meta, **({"versions": versions} if versions else {})})
+        return ObjectState({"value": state}, {**meta, "boxed": True})
+
+    def unwrap(self) -> Any:
+        """The state as `load_state_dict` takes it."""
+        if self.meta.get("boxed"):
+            return self["value"]
+        return versioned(self, self.meta["versions"]) if "versions" in self.meta else dict(self)
+
+    def policy(self, path: Path) -> Policy:
+        return "object"
+
+
+def versioned(entries: Mapping[Any, Any], versions: Mapping[str, Any]) -> dict[Any, Any]:
+    """A state dict that carries its modules' versions where PyTorch looks for them."""
+    state = OrderedDict(entries)
+    state._metadata = OrderedDict(versions)  # type: ignore[attr-defined]
+    return state

@@ -1,0 +1,1 @@
+"""All that knows another framework or its files. Installed as `statetree.bridges`."""

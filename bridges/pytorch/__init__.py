@@ -1,0 +1,41 @@
+"""What the core asks of PyTorch: its array kinds, its live objects, its ranks and its generators."""
+
+from typing import Any
+
+import torch
+
+from statetree.arrays.kinds import ArrayKind
+from statetree.live import Bridge
+from statetree.registry import in_place
+
+from . import fsdp1, modules, optimizers, sparse, subclasses, zero
+from .dtensors import DTENSOR, is_dtensor_type
+from .process import get_rng, set_rng, synchronize, world
+from .tensors import TENSOR
+
+__all__ = ["BRIDGES", "KIND", "MAKERS", "get_rng", "kind_of", "set_rng", "synchronize", "world"]
+
+KIND = TENSOR
+MAKERS = {sparse.NAME: sparse.make}
+
+# The first bridge that matches is used.
+BRIDGES = (
+    *fsdp1.BRIDGES,
+    *zero.BRIDGES,
+    *subclasses.BRIDGES,
+    Bridge(sparse.is_sparse, lambda tensor, _: sparse.take_apart(tensor)),
+    Bridge(
+        lambda obj: isinstance(obj, torch.nn.Module), lambda m, _: modules.Module(m), is_model=True
+    ),
+    Bridge(lambda obj: isinstance(obj, torch.optim.Optimizer), optimizers.open_optimizer),
+    Bridge(
+        lambda obj: type(obj) is torch.Generator,
+        lambda generator, _: in_place(generator, generator.get_state(), generator.set_state),
+    ),
+)
+
+
+def kind_of(cls: type[Any]) -> ArrayKind | None:
+    if not issubclass(cls, torch.Tensor):
+        return None
+    return DTENSOR if is_dtensor_type(cls) else TENSOR

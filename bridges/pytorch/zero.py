@@ -1,0 +1,3 @@
+from statetree.live import Bridge
+
+BRIDGES: tuple[Bridge, ...] = ()

@@ -1,0 +1,45 @@
+"""Save training state on N ranks, resume on M, and read any slice.
+
+The names in `__all__`, `statetree.tree` and the documented modules of `statetree.bridges` are
+public. Every other module is private.
+"""
+
+from . import tree
+from .checkpoint.capture import capture
+from .checkpoint.open import open
+from .checkpoint.restore import load, restore
+from .checkpoint.rng import RNG
+from .checkpoint.save import save
+from .errors import CorruptError, MismatchError, StateTreeError
+from .registry import register
+from .sharding.mesh import Mesh, P
+from .sharding.ranks import PerRank
+from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding
+from .sharding.spec import Shard, Spec
+from .tree.states import ModelState, OptimizerState
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RNG",
+    "BoxSharding",
+    "CorruptError",
+    "FlatSharding",
+    "Mesh",
+    "MismatchError",
+    "ModelState",
+    "NamedSharding",
+    "OptimizerState",
+    "P",
+    "PerRank",
+    "Shard",
+    "Spec",
+    "StateTreeError",
+    "capture",
+    "load",
+    "open",
+    "register",
+    "restore",
+    "save",
+    "tree",
+]

@@ -1,0 +1,1 @@
+"""Arrays of any framework and any whereabouts, behind two protocols: kinds and sources."""

@@ -1,0 +1,111 @@
+"""Low-bit arrays: codes with one scale per block of the flattened piece. NumPy decodes them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..sharding.box import Box, ceil_div, flat_span
+from ..sharding.dtypes import DType, as_dtype
+from ..tree.values import from_base64, to_base64
+from .pump import Job
+from .source import Array, Source, copy, span_jobs
+
+
+@dataclass(frozen=True)
+class Coding:
+    """A value is `table[code] * scale` in float32; without a table, the code is a float8_e4m3fn.
+
+    `table` holds little-endian float32s. Two 4-bit codes share a byte, the first in the high bits.
+    """
+
+    bits: int
+    block: int
+    table: bytes | None
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8) or type(self.block) is not int or not 0 < self.block <= 1 << 20:
+            raise ValueError(f"codes of {self.bits} bits in blocks of {self.block} are unknown")
+        if self.block * self.bits % 8 or (
+            self.bits != 8 if self.table is None else len(self.table) != 4 << self.bits
+        ):
+            raise ValueError("the table of a low-bit array does not fit its codes")
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the stored codes."""
+        return as_dtype("float8_e4m3fn" if self.table is None else "uint8")
+
+    def spans(self, span: Box) -> tuple[Box, Box]:
+        """The ranges of codes and of scales for the whole blocks that `span` touches."""
+        first, stop = span.offset[0] // self.block, ceil_div(span.stop[0], self.block)
+        width = self.block * self.bits // 8
+        return Box.between(first * width, stop * width), Box.between(first, stop)
+
+    def decode(self, codes: Array, scales: Array) -> Array:
+        if self.bits == 4:
+            codes = np.stack([codes >> 4, codes & 15], axis=-1)
+        if self.table is None:
+            values = codes.astype(np.float32)
+        else:
+            values = np.frombuffer(self.table, "<f4")[codes]
+        with np.errstate(all="ignore"):
+            scaled: Array = values.reshape(len(scales), self.block) * scales[:, None]
+        return scaled.reshape(-1)
+
+    def to_json(self) -> dict[str, Any]:
+        table = None if self.table is None else to_base64(self.table)
+        return {"bits": self.bits, "block": self.block, "table": table}
+
+    @staticmethod
+    def from_json(doc: Mapping[str, Any]) -> "Coding":
+        table = None if doc["table"] is None else from_base64(doc["table"])
+        return Coding(doc["bits"], doc["block"], table)
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A rank's low-bit data, as an array kind reports it: 1-D views of its codes and its scales.
+
+    `encode` turns whole blocks of float32 values into NumPy codes and scales.
+    """
+
+    coding: Coding
+    codes: Any
+    scales: Any
+    encode: Callable[[Array], tuple[Array, Array]]
+
+
+class CodedPiece(NamedTuple):
+    """The low-bit data of one `box` of an array; `codes` and `scales` are 1-D."""
+
+    box: Box
+    coding: Coding
+    codes: Source
+    scales: Source
+
+    def jobs(self, box: Box, into: Array) -> Iterator[Job]:
+        """Decode `box`, which lies in this piece."""
+        return span_jobs(self.box.shape, box.within(self.box), into, self._read_span)
+
+    def _read_span(self, span: Box, into: Array) -> None:
+        codes, scales = self.coding.spans(span)
+        values = self.coding.decode(self.codes.take(codes), self.scales.take(scales))
+        skip = span.offset[0] % self.coding.block
+        copy(into, values[skip : skip + span.size])
+
+    def shared_blocks(self, box: Box, coding: Coding) -> tuple[Box, Box] | None:
+        """Where a piece of `coding` at `box` has this piece's blocks: flat ranges here and there."""
+        both = self.box.intersect(box)
+        if both is None or coding != self.coding:
+            return None
+        here, there = (flat_span(both.within(outer), outer.shape) for outer in (self.box, box))
+        block = coding.block
+        if not here.size == there.size == both.size or (here.offset[0] - there.offset[0]) % block:
+            return None
+        skip = -here.offset[0] % block
+        size = (both.size - skip) // block * block
+        if size <= 0:
+            return None
+        return Box((here.offset[0] + skip,), (size,)), Box((there.offset[0] + skip,), (size,))

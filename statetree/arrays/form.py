@@ -1,0 +1,264 @@
+"""How an array lies in a checkpoint: its Zarr arrays, their objects and chunks, and who writes each.
+
+All of it follows from a `Form`, whose size does not grow with the number of ranks.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from ..sharding.box import Box, Shape, ceil_div, cells, cover_fault, unravel
+from ..sharding.dtypes import DType, as_dtype, dtype_name
+from ..sharding.mesh import MAX_RANKS
+from ..sharding.shardings import BoxSharding, Sharding
+from ..sharding.spec import Spec
+from .coding import Coding
+
+MAX_OBJECT = 1 << 31
+MAX_CHUNKS = 1 << 20  # in one object
+
+RankSet = int  # bit r is set for rank r
+
+
+@lru_cache(maxsize=1024)
+def runs(ranks: RankSet) -> list[list[int]]:
+    """A set of ranks as `[start, stop]` pairs."""
+    return [list(run.span()) for run in re.finditer("1+", f"{ranks:b}"[::-1])]
+
+
+@lru_cache(maxsize=64)
+def members(ranks: RankSet) -> tuple[int, ...]:
+    return tuple(rank for start, stop in runs(ranks) for rank in range(start, stop))
+
+
+def from_runs(pairs: list[list[int]]) -> RankSet:
+    ranks = 0
+    for start, stop in pairs:
+        if not 0 <= start < stop <= MAX_RANKS:
+            raise ValueError(f"ranks {start} to {stop} are out of range")
+        ranks |= (1 << stop) - (1 << start)
+    return ranks
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One Zarr array: stored as files of shape `object`, each read in parts of shape `chunk`."""
+
+    shape: Shape
+    dtype: DType
+    object: Shape
+    chunk: Shape
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return prod(self.chunk) * self.dtype.itemsize
+
+    @cached_property
+    def chunks(self) -> Shape:
+        """How many chunks an object has room for on each axis."""
+        return tuple(o // c for o, c in zip(self.object, self.chunk, strict=True))
+
+    def box(self, cell: Shape) -> Box:
+        """The elements of the object at `cell` of the grid."""
+        offset = tuple(i * n for i, n in zip(cell, self.object, strict=True))
+        edges = zip(self.object, self.shape, offset, strict=True)
+        return Box(offset, tuple(min(n, length - at) for n, length, at in edges))
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def fitted(shape: Shape, dtype: DType, object: Shape, chunk: Shape) -> "Grid":
+        """A grid of even chunks for `shape`, with no more to an object than `object` has."""
+        counts = [ceil_div(n, c) for n, c in zip(shape, chunk, strict=True)]
+        even = tuple(ceil_div(n, count) for n, count in zip(shape, counts, strict=True))
+        per = (min(o // c, count) for o, c, count in zip(object, chunk, counts, strict=True))
+        return Grid(shape, dtype, tuple(n * c for n, c in zip(per, even, strict=True)), even)
+
+
+class Tile(NamedTuple):
+    """The `box` of the Zarr array `name` that holds a region, or the codes or scales of one.
+
+    `name` is relative to the leaf: empty for a global array, else "/0_64" or "/0_64/codes".
+    """
+
+    name: str
+    grid: Grid
+    box: Box
+
+    @property
+    def cells(self) -> Box:
+        """The objects that hold the box."""
+        return cells(self.box, self.grid.object)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the manifest says of an array; arrays that are alike share one.
+
+    `ranks` had the array when it was saved. If `split`, each held the regions that the sharding
+    gives it; otherwise each held all. With `pieces`, each region is a Zarr array of its own, and
+    those of the ranks in `coded` hold low-bit codes.
+    """
+
+    spec: Spec
+    kind: str
+    ranks: RankSet = 1
+    split: bool = False
+    pieces: bool = False
+    object: Shape = ()
+    chunk: Shape = ()
+    coding: Coding | None = None
+    coded: RankSet = 0
+    _holders: dict[Box, tuple[int, ...]] = field(default_factory=dict, init=False, compare=False)
+
+    @cached_property
+    def sharding(self) -> Sharding | None:
+        """The sharding that the writers followed."""
+        return self.spec.sharding if self.split else None
+
+    @cached_property
+    def flat(self) -> bool:
+        return self.sharding is not None and self.sharding.flat
+
+    @cached_property
+    def space(self) -> Box:
+        """The box in which the regions lie."""
+        return Box.whole((self.spec.size,) if self.flat else self.spec.shape)
+
+    def touching(self, box: Box) -> Iterator[Box]:
+        """The regions that share an element with the non-empty `box`."""
+        if self.sharding is None:
+            return iter((self.space,))
+        return self.sharding.touching(self.spec.shape, box)
+
+    def regions(self, rank: int) -> list[Box]:
+        """The non-empty regions that `rank` held."""
+        if not self.ranks >> rank & 1:
+            return []
+        if self.sharding is None:
+            return [self.space]
+        return [r for r in dict.fromkeys(self.sharding.regions(self.spec.shape, rank)) if r.size]
+
+    def holders(self, region: Box) -> tuple[int, ...]:
+        """The ranks that held `region`. Its n-th object is written by the (first + n)-th, in turn."""
+        if self.sharding is None:
+            return members(self.ranks)
+        if region not in self._holders:
+            holders = self.sharding.holders(self.spec.shape, region)
+            self._holders[region] = tuple(rank for rank in holders if self.ranks >> rank & 1)
+        return self._holders[region]
+
+    @cached_property
+    def _whole(self) -> Grid:
+        return Grid(self.spec.shape, self.spec.dtype, self.object, self.chunk)
+
+    def tiles(self, region: Box) -> list[Tile]:
+        """Where `region` is stored: one tile, or those of its codes and of its scales."""
+        if not self.pieces:
+            return [Tile("", self._whole, region)]
+        name = "/" + "_".join(map(str, region.offset))
+        if self.coding is None or not self.coded >> self.holders(region)[0] & 1:
+            grid = Grid.fitted(region.shape, self.spec.dtype, self.object, self.chunk)
+            return [Tile(name, grid, Box.whole(region.shape))]
+        tiles = []
+        for part, dtype, box in zip(
+            ("codes", "scales"),
+            (self.coding.dtype, as_dtype("float32")),
+            self.coding.spans(Box.between(0, region.size)),
+            strict=True,
+        ):
+            grid = Grid.fitted(box.shape, dtype, (prod(self.object),), (prod(self.chunk),))
+            tiles.append(Tile(f"{name}/{part}", grid, box))
+        return tiles
+
+    def objects(self, region: Box, start: int = 0, step: int = 1) -> Iterator[tuple[Tile, Shape]]:
+        """Every `step`-th object of each of the region's tiles, as its cell in the tile's grid."""
+        for tile in self.tiles(region):
+            span = tile.cells
+            for n in range(start, span.size, step):
+                yield tile, Box(unravel(n, span.shape), ()).moved(span.offset).offset
+
+    def to_json(self) -> dict[str, Any]:
+        spec = self.spec
+        doc = {"shape": list(spec.shape), "dtype": dtype_name(spec.dtype), "kind": self.kind}
+        doc["sharding"] = spec.sharding and spec.sharding.to_json()  # type: ignore[assignment]
+        if not self.chunk:
+            return doc
+        return doc | {
+            "ranks": runs(self.ranks),
+            "split": self.split,
+            "pieces": self.pieces,
+            "object": list(self.object),
+            "chunk": list(self.chunk),
+            **({"coding": self.coding.to_json(), "coded": runs(self.coded)} if self.coding else {}),
+        }
+
+    @staticmethod
+    def from_json(doc: Mapping[str, Any]) -> "Form":
+        """Trusts nothing in `doc`: raises one of the codec's `MALFORMED` errors if it is unsound."""
+        shape, sharding = tuple(doc["shape"]), doc["sharding"]
+        if len(shape) > 32 or prod(max(1, _count(n)) for n in shape) >= 1 << 58:
+            raise ValueError(f"no array has the shape {shape[:33]}")
+        spec = Spec(shape, str(doc["dtype"]), sharding and Sharding.from_json(sharding))
+        if "chunk" not in doc:
+            return Form(spec, str(doc["kind"]))
+        form = Form(
+            spec,
+            str(doc["kind"]),
+            from_runs(doc["ranks"]),
+            bool(doc["split"]),
+            bool(doc["pieces"]),
+            tuple(map(_count, doc["object"])),
+            tuple(map(_count, doc["chunk"])),
+            Coding.from_json(doc["coding"]) if "coding" in doc else None,
+            from_runs(doc.get("coded", [])),
+        )
+        if (
+            not len(form.object) == len(form.chunk) == len(form.space.shape) > 0
+            or not (form.ranks and spec.size and all(form.object))
+            or any(o % c for o, c in zip(form.object, form.chunk, strict=True))
+            or prod(form.object) * spec.dtype.itemsize > MAX_OBJECT
+            or prod(form.object) // prod(form.chunk) > MAX_CHUNKS
+            or (not form.pieces and (form.flat or form.coding))
+            or (form.flat and form.coding)
+        ):
+            raise ValueError(f"an array {spec} has an impossible layout")
+        if isinstance(form.sharding, BoxSharding):
+            if fault := cover_fault(form.space.shape, list(form.touching(form.space))):
+                raise ValueError(f"the shards of an array {spec} {fault}")
+        return form
+
+
+@dataclass(slots=True)
+class Entry:
+    """An array of a checkpoint: stored under `key`, or kept in the manifest as base64 `data`.
+
+    `label` is how the ranks that are saving know it.
+    """
+
+    form: Form
+    label: str = ""
+    key: str | None = None
+    data: str | None = None
+    first: int = 0
+
+
+class Write(NamedTuple):
+    """One object: the `cell` of `tile`'s grid, which stores `region` of the array `entry`."""
+
+    entry: Entry
+    region: Box
+    tile: Tile
+    cell: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.tile.grid.box(self.cell).size * self.tile.grid.dtype.itemsize
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is no count")
+    return value

@@ -1,0 +1,187 @@
+"""An in-memory array as the core sees it: the parts that this process holds, to read or to fill."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import registry
+from ..sharding.box import Box, blocks, unflatten
+from ..sharding.spec import Shard, Spec
+from ..tree.paths import Path, shown
+from . import pump
+from .coding import Coded, CodedPiece
+from .kinds import Part
+from .pump import BLOCK, Job
+from .source import Array, Source, as_boxes, copy
+
+
+class Held(Source):
+    """`parts` are regions of the array or, if `flat`, of the flattened array."""
+
+    __slots__ = ("flat", "kind", "parts", "spec")
+
+    def __init__(self, spec: Spec, kind: str, parts: list[Part], flat: bool = False) -> None:
+        self.spec, self.kind, self.parts, self.flat = spec, kind, parts, flat
+
+    def boxes(self) -> Iterator[tuple[Box, Any]]:
+        """The parts as non-empty boxes of the array, each with its data."""
+        for region, data in self.parts:
+            yield from as_boxes(region, data, self.spec.shape, self.flat)
+
+    def lacks(self, box: Box) -> bool:
+        shared = (box.intersect(mine) for mine, _ in self.boxes())
+        return sum(both.size for both in shared if both) < box.size
+
+    def coded(self, box: Box) -> Iterator[CodedPiece]:
+        for region, data in self.parts:
+            if isinstance(data, Coded) and region.intersect(box):
+                yield _piece(region, data)
+
+    def read(self, box: Box, into: Array) -> None:
+        if self.lacks(box):
+            raise ValueError(f"This process does not hold {box} of an array {self.spec}.")
+        for mine, data in self.boxes():
+            if both := box.intersect(mine):
+                if isinstance(data, Coded):
+                    pump.run(_piece(mine, data).jobs(both, into[both.index(box)]))
+                else:
+                    copy(into[both.index(box)], host(data, both, mine))
+
+    def take(self, region: Box, flat: bool = False) -> Array:
+        if flat == self.flat:
+            for mine, data in self.parts:
+                if not isinstance(data, Coded) and region.intersect(mine) == region:
+                    return host(data, region, mine).astype(self.spec.dtype, copy=False)
+        return super().take(region, flat)
+
+    def fill(self, source: Source, requantized: Callable[[], None]) -> Iterator[Job]:
+        """Jobs that give every part its values from `source`."""
+        for region, data in self.parts:
+            if isinstance(data, Coded):
+                yield from _fill_coded(region, data, source, requantized)
+            elif region.size:
+                yield from _fill(region, data, source, self.flat)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Source | Shard) or registry.kind_of(leaf) is not None
+
+
+def local(array: Any) -> Any:
+    """The object that an array kind knows: a `Shard`'s data, or the array itself."""
+    return array.data if isinstance(array, Shard) else array
+
+
+def hold(array: Any, path: Path = ()) -> Held:
+    """The parts of a tensor, array or `Shard`, without a copy."""
+    kind = registry.require_kind(local(array))
+    try:
+        spec, parts = kind.spec(local(array)), kind.parts(local(array))
+        if not isinstance(array, Shard):
+            return Held(spec, kind.name, parts, bool(spec.sharding and spec.sharding.flat))
+        if spec.sharding is not None and [p.region for p in parts] != [Box.whole(spec.shape)]:
+            raise TypeError("a Shard's data must be a local array, not a sharded one")
+        whole = Spec(array.shape, spec.dtype, array.sharding)
+        return Held(whole, kind.name, [Part(array.region, parts[0].data)], array.flat)
+    except TypeError as error:
+        raise TypeError(f"{shown(path)}: {error}.") from None
+
+
+def as_source(array: Any, path: Path = ()) -> Source:
+    return array if isinstance(array, Source) else hold(array, path)
+
+
+def identity(array: Any) -> tuple[Hashable, ...]:
+    """Equal for tied arrays; the first item is equal for arrays that share memory."""
+    if isinstance(array, Source):
+        return (id(array),)
+    found = registry.require_kind(local(array)).identity(local(array))
+    if isinstance(array, Shard):
+        # Empty shards of different arrays can look alike.
+        return (*found, array.shape, array.offset, array.sharding, array.region.size or id(array))
+    return found
+
+
+def has_data(array: Any) -> bool:
+    """False for a tensor on the meta device."""
+    return isinstance(array, Source) or registry.require_kind(local(array)).has_data(local(array))
+
+
+def host(data: Any, box: Box, outer: Box) -> Array:
+    """`box` of local `data` that lies at `outer`: a view if it is on the host, else a copy."""
+    kind = registry.require_kind(data)
+    view = kind.view(data)
+    if view is None:
+        return kind.fetch(data if box == outer else data[box.index(outer)])
+    return view if box == outer else view[box.index(outer)]
+
+
+def _piece(region: Box, data: Coded) -> CodedPiece:
+    return CodedPiece(region, data.coding, hold(data.codes), hold(data.scales))
+
+
+def _fill(region: Box, data: Any, source: Source, flat: bool = False) -> Iterator[Job]:
+    kind = registry.require_kind(data)
+    view = kind.view(data)
+    if view is not None:
+        yield from source.jobs(region, view, flat)
+        return
+    dtype = kind.spec(data).dtype
+
+    def stage(block: Box) -> None:
+        values = np.empty(block.shape, dtype)
+        pump.run(source.jobs(block, values, flat))
+        kind.put(data[block.index(region)], values)
+
+    for block in blocks(region, BLOCK // dtype.itemsize):
+        yield Job(2 * block.size * dtype.itemsize, partial(stage, block))
+
+
+def _fill_coded(
+    region: Box, data: Coded, source: Source, requantized: Callable[[], None]
+) -> Iterator[Job]:
+    """Copy codes where the blocks are the saved ones, and quantize the values elsewhere."""
+    coding, targets = data.coding, (data.codes, data.scales)
+
+    def quantize(span: Box) -> None:
+        values = np.empty(span.size, np.float32)
+        for box, part in unflatten(span, region.shape):
+            source.read(box.moved(region.offset), values[part].reshape(box.shape))
+        for target, at, new in zip(targets, coding.spans(span), data.encode(values), strict=True):
+            registry.require_kind(target).put(target[at.offset[0] : at.stop[0]], new)
+
+    gaps, done = [], 0
+    shared = [(piece.shared_blocks(region, coding), piece) for piece in source.coded(region)]
+    for (saved, wanted), piece in sorted(((s, p) for s, p in shared if s), key=lambda s: s[0][1]):
+        gaps.append(Box.between(done, wanted.offset[0]))
+        done = wanted.stop[0]
+        for part, target, here, there in zip(
+            (piece.codes, piece.scales), targets, *map(coding.spans, (saved, wanted)), strict=True
+        ):
+            yield from _fill(here, target[there.offset[0] : there.stop[0]], part)
+    for gap in (*gaps, Box.between(done, region.size)):
+        for span in blocks(gap, max(1, BLOCK // 32 // coding.block) * coding.block):
+            requantized()
+            yield Job(span.size * 64, partial(quantize, span))
+
+
+def empty_like(array: Any) -> Any:
+    """A new array to fill, with the kind, dtype, device and sharding of `array`."""
+    kind = registry.require_kind(local(array))
+    return _around(array, kind.empty(kind.spec(local(array)), local(array)))
+
+
+def writable(array: Any) -> Any:
+    return _around(array, registry.require_kind(local(array)).writable(local(array)))
+
+
+def filled(array: Any) -> Any:
+    return _around(array, registry.require_kind(local(array)).filled(local(array)))
+
+
+def _around(array: Any, data: Any) -> Any:
+    if isinstance(array, Shard):
+        return array if data is array.data else array.with_data(data)
+    return data

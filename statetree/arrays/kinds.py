@@ -1,0 +1,95 @@
+"""The array-kind protocol: all that the core needs to know about a framework's arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..sharding.box import Box
+from ..sharding.spec import Spec
+from .source import Array, copy
+
+
+class Part(NamedTuple):
+    """A region that this process holds, and its `data`: a sliceable local array, or `Coded`."""
+
+    region: Box
+    data: Any
+
+
+class ArrayKind(ABC):
+    """One framework's arrays. The last three methods take local data: a part's, or a slice of it."""
+
+    name: str
+    over_ranks = True  # False if its shardings are over the devices of one process, which has all
+
+    @abstractmethod
+    def spec(self, array: Any) -> Spec:
+        """The global spec; TypeError for an array that cannot be stored."""
+
+    def parts(self, array: Any) -> list[Part]:
+        return [Part(Box.whole(tuple(array.shape)), array)]
+
+    @abstractmethod
+    def identity(self, array: Any) -> tuple[Hashable, ...]:
+        """Equal for arrays that are tied. The first item is equal for those that share memory."""
+
+    def has_data(self, array: Any) -> bool:
+        return True
+
+    @abstractmethod
+    def empty(self, spec: Spec, like: Any = None) -> Any:
+        """A new array to fill, of the shape and dtype of `spec`.
+
+        It is on the device of `like` and, if that has the same shape, sharded as it is.
+        """
+
+    @abstractmethod
+    def writable(self, array: Any) -> Any:
+        """`array`, made ready to be filled, or a new array to take its place if it cannot be."""
+
+    def filled(self, array: Any) -> Any:
+        """The array to hand to the user, given one from `empty` or `writable` that is now full."""
+        return array
+
+    @abstractmethod
+    def view(self, data: Any) -> Array | None:
+        """A NumPy view of the data's own memory, or None if it has to be staged."""
+
+    def fetch(self, data: Any) -> Array:
+        """The data's values on the host."""
+        return np.asarray(data)
+
+    def put(self, data: Any, values: Array) -> None:
+        copy(data, values)
+
+
+class NumPyKind(ArrayKind):
+    name = "numpy"
+
+    def spec(self, array: Array) -> Spec:
+        if type(array) not in (np.ndarray, np.memmap):
+            raise TypeError(f"a {type(array).__name__} would lose what it adds to a plain array")
+        return Spec(array.shape, array.dtype)
+
+    def identity(self, array: Array) -> tuple[Hashable, ...]:
+        owner: Any = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        return id(owner), array.ctypes.data, array.shape, array.strides, array.dtype
+
+    def empty(self, spec: Spec, like: Any = None) -> Array:
+        return np.empty(spec.shape, spec.dtype)
+
+    def writable(self, array: Array) -> Array:
+        expanded = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
+        return (
+            np.empty(array.shape, array.dtype) if expanded or not array.flags.writeable else array
+        )
+
+    def view(self, data: Array) -> Array:
+        return data
+
+
+NUMPY = NumPyKind()

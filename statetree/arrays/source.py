@@ -1,0 +1,102 @@
+"""The source protocol: an array that can be read box by box, wherever it lives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..sharding.box import Box, Shape, blocks, flat_span, unflatten
+from ..sharding.spec import Spec
+from . import pump
+from .pump import BLOCK, Job
+
+if TYPE_CHECKING:
+    from .coding import CodedPiece
+
+Array = NDArray[Any]
+
+
+class Source(ABC):
+    """Has a `spec` and `read`. The other methods are there to be overridden for speed or safety.
+
+    `kind` names the type that loading gives: "numpy", "torch" or "jax".
+    """
+
+    __slots__ = ()
+    spec: Spec
+    kind: str = "numpy"
+
+    @abstractmethod
+    def read(self, box: Box, into: Array) -> None:
+        """Write the non-empty `box` into `into`, which may have any strides and another dtype.
+
+        Several threads may call this at once.
+        """
+
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+        """`read` as jobs. If `flat`, the region is a range of the flattened array."""
+        for box, target in as_boxes(region, into, self.spec.shape, flat):
+            for block in blocks(box, BLOCK // 8):
+                cost = block.size * self.spec.dtype.itemsize
+                yield Job(cost, partial(self.read, block, target[block.index(box)]))
+
+    def take(self, region: Box, flat: bool = False) -> Array:
+        """The values in `region`. They may be the array's own memory: do not write to them."""
+        values = np.empty(region.shape, self.spec.dtype)
+        pump.run(self.jobs(region, values, flat))
+        return values
+
+    def lacks(self, box: Box) -> bool:
+        """Whether some of `box` is out of this process's reach."""
+        return False
+
+    def coded(self, box: Box) -> "Iterator[CodedPiece]":
+        """The low-bit pieces that touch `box`."""
+        return iter(())
+
+    def probe(self) -> None:  # noqa: B027
+        """Raise, cheaply, if the data cannot back the shape. Called before a large allocation."""
+
+
+def as_boxes(region: Box, data: Any, shape: Shape, flat: bool) -> Iterator[tuple[Box, Any]]:
+    """A region as non-empty boxes of the array, each with its view of the region's `data`."""
+    if flat:
+        for box, span in unflatten(region, shape):
+            yield box, data[span].reshape(box.shape)
+    elif region.size:
+        yield region, data
+
+
+def copy(into: Array, values: Array) -> None:
+    with np.errstate(all="ignore"):
+        if (
+            into.dtype != values.dtype
+            and values.dtype.itemsize < 4
+            and "V"
+            in (
+                into.dtype.kind,
+                values.dtype.kind,
+            )
+        ):
+            values = values.astype(np.float32)  # not every pair of small floats has a cast
+        np.copyto(into, values, casting="unsafe")
+
+
+def span_jobs(
+    shape: Shape, box: Box, into: Array, read_span: Callable[[Box, Array], None]
+) -> Iterator[Job]:
+    """Jobs that read `box` of an array of `shape` that can only be read by flat ranges."""
+    lead = next((a for a, n in enumerate(box.shape) if n > 1), len(shape) - 1) + 1
+    wide = Box(box.offset[:lead] + (0,) * len(shape[lead:]), box.shape[:lead] + shape[lead:])
+
+    def read(block: Box, wanted: Box) -> None:
+        values = np.empty(block.size, into.dtype)
+        read_span(flat_span(block, shape), values)
+        into[wanted.index(box)] = values.reshape(block.shape)[wanted.index(block)]
+
+    for block in blocks(wide, BLOCK // 8):
+        if wanted := block.intersect(box):
+            yield Job(block.size * 16, partial(read, block, wanted))

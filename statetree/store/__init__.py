@@ -1,0 +1,1 @@
+"""Format 1 on a disk or an object store: the manifest, the objects, and the commit."""

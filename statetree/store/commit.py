@@ -1,0 +1,184 @@
+"""The steps that make a save appear whole or not at all, the same on disks and object stores.
+
+1. A mark is left in the folder. Its name lists the folders of arrays that the save is about to
+   write and to replace, so whoever finds a dead save's mark knows what may be cleared.
+2. The ranks write a new folder of arrays, and sync it.
+3. The manifest is swapped in.
+4. The old arrays are removed, and then the mark.
+"""
+
+import json
+import re
+import secrets
+import warnings
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from ..errors import StateTreeError
+from . import manifest as manifests
+from . import metadata
+from .folder import Damaged, Folder
+from .manifest import folder_name, generation_of
+
+_MARK = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
+_OURS = re.compile(r"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|packs/\d+\.(\d+|index))", re.ASCII)
+_SCRATCH = ".json"  # after a mark's name: the manifest, before it is swapped in
+
+
+def marks(names: Iterable[str]) -> dict[str, list[int]]:
+    """The marks among `names`, each with the generations of arrays that it lists."""
+    found = ((name, _MARK.fullmatch(name)) for name in names)
+    return {name: [int(n) for n in match[1][1:].split("-")] for name, match in found if match}
+
+
+class Claim:
+    """A folder, taken for one save. Raises FileExistsError, and changes nothing, if it cannot be."""
+
+    def __init__(
+        self, folder: Folder, overwrite: bool, progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self.folder, self.id, self._progress = folder, secrets.token_hex(16), progress
+        self._version = folder.version(manifests.FILE)
+        try:
+            names = folder.names()
+        except NotADirectoryError:
+            raise FileExistsError(
+                f"{folder} is a file, or lies under one; a checkpoint is a folder."
+            ) from None
+        self._fresh, names = names is None, names or []
+        self._stale = marks(names)
+        self._old = _saved_generations(folder, names, self._stale)
+        if manifests.FILE in names or self._old:
+            if not (self._old or _has_our_manifest(folder)):
+                raise FileExistsError(
+                    f"{folder} holds a {manifests.FILE} that statetree did not write."
+                )
+            if not overwrite:
+                raise FileExistsError(
+                    f"{folder} already holds a checkpoint. Pass overwrite=True to replace it."
+                )
+        elif names and not self._stale:
+            raise FileExistsError(
+                f"{folder} is not a checkpoint, and holds other files ({', '.join(names[:3])}). "
+                "statetree never deletes those, even with overwrite=True: save to a new or empty folder."
+            )
+        dead = {
+            mark: listed for mark, listed in self._stale.items() if folder.holder(mark) == "dead"
+        }
+        freed = {n for listed in dead.values() for n in listed} - self._old
+        # Arrays that may still be being written keep their folder to themselves.
+        taken = {n for mark, listed in self._stale.items() if mark not in dead for n in listed}
+        taken |= {generation_of(name) for name in names} - freed  # type: ignore[arg-type]
+        self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
+        self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
+        self._started = self.committed = False
+        try:
+            folder.mark(self.mark)
+            others = marks(folder.names() or ()).keys() - {self.mark}
+            if (
+                others - self._stale.keys()
+                or any(folder.holder(mark) == "alive" for mark in others)
+                or folder.version(manifests.FILE) != self._version
+            ):
+                raise self._rival()
+            self._clear(freed, dead)
+        except BaseException:
+            self.abandon()
+            raise
+        self._started = True
+
+    def _rival(self) -> FileExistsError:
+        return FileExistsError(
+            f"Another save is writing to {self.folder}. A folder takes one writing job; with several "
+            "processes, initialize torch.distributed or give each its own path."
+        )
+
+    def commit(self, manifest: bytes) -> None:
+        """Make the save visible. Everything that it wrote must be durable by now."""
+        if not sees(self.folder, self.mark):
+            raise self._rival()
+        self.committed = True  # if the swap fails we cannot tell, and must not clear its arrays
+        if not self.folder.swap(manifests.FILE, manifest, self._version, self.mark + _SCRATCH):
+            self.committed = False
+            raise self._rival()
+        self._finish({self.generation})
+
+    def remove(self) -> None:
+        """Remove the checkpoint that is there, instead of replacing it."""
+        self.folder.delete([manifests.FILE])
+        self._finish(set())
+        self.folder.prune()
+
+    def _finish(self, keep: set[int]) -> None:
+        listed = {n for generations in self._stale.values() for n in generations}
+        try:
+            self._clear((self._old | listed) - keep, [*self._stale, self.mark])
+        except OSError as error:
+            warnings.warn(f"Could not remove the old files of {self.folder}: {error}", stacklevel=2)
+        finally:
+            self.folder.release(self.mark)
+
+    def abandon(self, writers_stopped: bool = True) -> None:
+        """Give up, and clear what was written. The mark stays if more may yet be."""
+        try:
+            if not self.committed:
+                written = {self.generation} if self._started else set()
+                self._clear(written - _committed(self.folder), [self.mark] * writers_stopped)
+                if self._fresh:
+                    self.folder.prune()
+        except OSError:
+            pass  # the mark tells the next save what to clear
+        finally:
+            self.folder.release(self.mark)
+
+    def _clear(self, generations: Iterable[int], done: Iterable[str]) -> None:
+        for name in map(folder_name, generations):
+            keys = [key for key in self.folder.keys(name) if _OURS.fullmatch(key)]
+            for at in range(0, len(keys), 500):
+                self.folder.delete(keys[at : at + 500])
+                self._progress()
+            self.folder.prune(name)
+        for mark in done:
+            self.folder.release(mark)
+            self.folder.delete([mark + _SCRATCH, mark])
+
+
+def sees(folder: Folder, mark: str) -> bool:
+    """Whether the mark is in this folder. It is not opened: closing it would drop its lock."""
+    return folder.version(mark) is not None
+
+
+def _committed(folder: Folder) -> set[int]:
+    try:
+        manifest = manifests.read(folder)
+    except StateTreeError:
+        return set()
+    return set() if manifest is None else {manifest.generation}
+
+
+def _saved_generations(folder: Folder, names: list[str], stale: dict[str, list[int]]) -> set[int]:
+    """The folders of arrays that belong to a checkpoint, whole or damaged, and not to a dead save."""
+    if manifests.FILE in names and (found := _committed(folder)):
+        return found
+    listed = set() if manifests.FILE in names else {n for ns in stale.values() for n in ns}
+    generations = {generation_of(name) for name in names} - listed
+    return {n for n in generations if n is not None and _is_our_group(folder, folder_name(n))}
+
+
+def _is_our_group(folder: Folder, name: str) -> bool:
+    try:
+        return (
+            "statetree"
+            in json.loads(folder.read(f"{name}/{metadata.FILE}", 1 << 16) or b"")["attributes"]
+        )
+    except (Damaged, LookupError, RecursionError, TypeError, ValueError):
+        return False
+
+
+def _has_our_manifest(folder: Folder) -> bool:
+    head = bytearray(len(manifests.MAGIC))
+    try:
+        folder.read_into(manifests.FILE, 0, [head], None)
+    except Damaged:
+        return False
+    return head == manifests.MAGIC

@@ -1,0 +1,180 @@
+"""`statetree.json`: the commit of a checkpoint. Reading it trusts nothing in it."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ..arrays.form import Entry, Form
+from ..errors import CorruptError, StateTreeError
+from ..tree.codec import MALFORMED
+from ..tree.values import Doc, dumps
+from .folder import Damaged, Folder
+from .objects import crc32c
+
+FILE = "statetree.json"
+VERSION = 1
+MAGIC = b'{"format":"statetree",'
+LAYOUTS = ("directory", "packed")
+
+MAX_BYTES = 256 << 20
+MAX_ARRAYS = 2_000_000
+MAX_VALUES = 24_000_000  # JSON values of any kind
+MAX_NODES = 8_000_000  # JSON lists and objects
+
+_CHECKSUM = re.compile(rb'"crc32c":"([0-9a-f]{8})"')
+_VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})\b')
+_HEAD = 128  # the version and the checksum lie in the first so many bytes
+_FOLDER = re.compile(r"arrays(?:\.([1-9]\d{0,17}))?", re.ASCII)
+_KEY = re.compile(r"(?!(?:.*/)?\.\.?(?:/|$))[\w.%~-]{1,200}(?:/[\w.%~-]{1,200})*", re.ASCII)
+
+
+@dataclass
+class Manifest:
+    """`tree` and `metadata` are in the JSON of `tree.codec`; `run` is a `Run`'s own record."""
+
+    id: str
+    time: float
+    ranks: int
+    generation: int
+    layout: str
+    metadata: Doc
+    run: Doc
+    arrays: list[Entry]
+    tree: Doc
+
+
+def folder_name(generation: int) -> str:
+    return f"arrays.{generation}" if generation else "arrays"
+
+
+def generation_of(name: str) -> int | None:
+    match = _FOLDER.fullmatch(name)
+    return int(match[1] or 0) if match else None
+
+
+def encode(manifest: Manifest) -> bytes:
+    """The file's bytes. Refuses a manifest that `decode` would refuse for its size."""
+    numbers: dict[bytes, int] = {}
+    known: dict[int, int] = {}
+    forms, arrays = [], []
+    for entry in manifest.arrays:
+        if id(entry.form) not in known:
+            doc = entry.form.to_json()
+            known[id(entry.form)] = numbers.setdefault(dumps(doc), len(forms))
+            forms += [doc] * (len(numbers) > len(forms))
+        place = {"data": entry.data} if entry.key is None else {"key": entry.key}
+        arrays.append(
+            {
+                "form": known[id(entry.form)],
+                **place,
+                **({"first": entry.first} if entry.first else {}),
+            }
+        )
+    data = dumps(
+        {
+            "format": "statetree",
+            "version": VERSION,
+            "crc32c": "0" * 8,
+            "id": manifest.id,
+            "time": manifest.time,
+            "ranks": manifest.ranks,
+            "folder": folder_name(manifest.generation),
+            "layout": manifest.layout,
+            "metadata": manifest.metadata,
+            "run": manifest.run,
+            "forms": forms,
+            "arrays": arrays,
+            "tree": manifest.tree,
+        }
+    )
+    if excess := _excess(data, len(arrays)):
+        raise StateTreeError(f"The manifest would have {excess}. Keep bulk data in arrays.")
+    return data.replace(b"0" * 8, b"%08x" % crc32c(data), 1)
+
+
+def _excess(data: bytes, arrays: int = 0) -> str | None:
+    if len(data) > MAX_BYTES:
+        return f"more than {MAX_BYTES:,} bytes"
+    if arrays > MAX_ARRAYS:
+        return f"more than {MAX_ARRAYS:,} arrays"
+    if len(data) > MAX_NODES and (
+        data.count(b",") > MAX_VALUES or data.count(b"[") + data.count(b"{") > MAX_NODES
+    ):
+        return f"more than {MAX_VALUES:,} values or {MAX_NODES:,} nodes"
+    return None
+
+
+@contextmanager
+def parsing(where: object) -> Iterator[None]:
+    """Turn whatever unsound JSON provokes into a CorruptError."""
+    try:
+        yield
+    except (*MALFORMED, Damaged) as error:
+        cause = str(error)[:300] if type(error) in (ValueError, Damaged) else repr(error)[:300]
+        raise CorruptError(f"The manifest of {where} is damaged: {cause}.") from None
+
+
+def _checksum_holds(data: bytes) -> bool:
+    match = _CHECKSUM.search(data, 0, _HEAD)
+    if match is None:
+        return False
+    head = data[: match.start(1)] + b"0" * 8
+    return bool(crc32c(memoryview(data)[match.end(1) :], crc32c(head)) == int(match[1], 16))
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def decode(data: bytes, where: object) -> Manifest:
+    sound = _checksum_holds(data)
+    version = _VERSION.search(data, 0, _HEAD)
+    if version and int(version[1]) > VERSION:
+        newer = (
+            f"{where} is in format version {int(version[1])}, which is newer than the version "
+            f"{VERSION} that this statetree reads. Upgrade statetree to open it."
+        )
+        if sound:
+            raise StateTreeError(newer)
+        raise CorruptError(f"{newer} (Its checksum does not hold, so it may be damaged instead.)")
+    with parsing(where):
+        if not sound:
+            raise ValueError(f"{FILE} fails its checksum")
+        if excess := _excess(data):
+            raise ValueError(f"it has {excess}")
+        doc = json.loads(data, parse_constant=_refuse_constant)
+        generation = generation_of(doc["folder"])
+        if excess := _excess(b"", len(doc["arrays"])):
+            raise ValueError(f"it has {excess}")
+        if (
+            (doc["format"], doc["version"]) != ("statetree", VERSION)
+            or doc["layout"] not in LAYOUTS
+            or generation is None
+            or not re.fullmatch("[0-9a-f]{32}", doc["id"])
+        ):
+            raise ValueError("its header is not one of format 1")
+        forms = dict(enumerate(map(Form.from_json, doc["forms"])))
+        arrays = [_entry(array, forms[array["form"]]) for array in doc["arrays"]]
+        head = doc["id"], float(doc["time"]), int(doc["ranks"]), generation, doc["layout"]
+        return Manifest(*head, doc["metadata"], doc["run"], arrays, doc["tree"])
+
+
+def _entry(doc: dict[str, Any], form: Form) -> Entry:
+    if not form.chunk:
+        return Entry(form, data=doc["data"])
+    key, first = doc["key"], doc.get("first", 0)
+    if len(key) > 1000 or not _KEY.fullmatch(key) or type(first) is not int:
+        raise ValueError(f"no array can be stored under the key {key[:80]!r}")
+    return Entry(form, key=key, first=first)
+
+
+def read(folder: Folder) -> Manifest | None:
+    """The folder's manifest, or None if it has none."""
+    try:
+        data = folder.read(FILE, MAX_BYTES)
+    except Damaged as fault:
+        raise CorruptError(f"The manifest of {folder} is refused: {FILE} {fault}.") from None
+    return None if data is None else decode(data, folder)

@@ -1,0 +1,198 @@
+"""A committed checkpoint as a tree of lazy arrays."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays import pump
+from ..arrays.coding import CodedPiece
+from ..arrays.form import Entry, Tile
+from ..arrays.lazy import InlineArray, LazyArray
+from ..arrays.pump import Job
+from ..arrays.source import Array, as_boxes, span_jobs
+from ..errors import CorruptError, StateTreeError
+from ..sharding.box import Box, flat_span, ravel
+from ..sharding.spec import Spec
+from ..tree import codec
+from ..tree.nodes import walk
+from ..tree.paths import shown
+from ..tree.values import Doc, from_base64
+from . import manifest as manifests
+from . import metadata, objects, packs
+from .fetch import Fetch, runs
+from .folder import Damaged, Folder
+from .manifest import Manifest
+
+
+class Stored:
+    """One save in a folder. Its arrays read from that save or fail, whatever replaces it."""
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.prefix = manifests.folder_name(manifest.generation)
+        self.index = packs.Index(folder, self.prefix) if manifest.layout == "packed" else None
+        with manifests.parsing(folder):
+            self.arrays = dict(enumerate(map(self._array, manifest.arrays)))
+            self.tree = codec.decode(manifest.tree, lambda doc: self.arrays[doc["number"]])
+            self.metadata = codec.decode(manifest.metadata)
+        self._paths: dict[int, str] = {}
+
+    def _array(self, entry: Entry) -> LazyArray:
+        if entry.key is not None:
+            return StoredArray(self, entry)
+        spec = entry.form.spec
+        values = np.frombuffer(from_base64(entry.data), spec.dtype)  # type: ignore[arg-type]
+        return InlineArray(spec, entry.form.kind, values.reshape(spec.shape))
+
+    def path_of(self, array: LazyArray) -> str:
+        """The first path at which `array` stands in the tree."""
+        if not self._paths:
+            self._paths = {id(leaf): shown(path) for path, leaf in reversed(list(walk(self.tree)))}
+        return self._paths.get(id(array), "an array")
+
+    def damaged(self, array: LazyArray, file: str, fault: Damaged) -> CorruptError:
+        path = self.path_of(array)
+        try:
+            now = manifests.read(self.folder)
+            replaced = now is None or now.id != self.manifest.id
+        except (OSError, StateTreeError):
+            replaced = False
+        if replaced:
+            what = "cannot be read: the checkpoint was overwritten or removed after it was opened"
+        else:
+            what = f"is damaged: {file} {fault}"
+        return CorruptError(f"{path} of {self.folder} {what}.", [path])
+
+    def check_metadata(self, name: str, expected: Doc) -> None:
+        """Raise `Damaged` unless the `zarr.json` at `name` says what the manifest implies."""
+        data = self.folder.read(f"{self.prefix}/{name}", 1 << 20)
+        if data is None:
+            raise Damaged("is missing")
+        try:
+            if json.loads(data) == expected:
+                return
+        except (RecursionError, ValueError):
+            pass
+        raise Damaged("does not say what was saved")
+
+
+class StoredArray(LazyArray):
+    """An array in a checkpoint. Indexing reads just the chunks that the index touches."""
+
+    __slots__ = ("entry", "kind", "spec", "stored")
+
+    def __init__(self, stored: Stored, entry: Entry) -> None:
+        self.stored, self.entry = stored, entry
+        self.spec, self.kind = entry.form.spec, entry.form.kind
+
+    def read(self, box: Box, into: Array) -> None:
+        pump.run(self.jobs(box, into))
+
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+        form = self.entry.form
+        if flat == form.flat:
+            for saved in form.touching(region):
+                both = region.intersect(saved) or region
+                target = into if both == region else into[both.index(region)]
+                tiles = self._tiles(saved)
+                if len(tiles) > 1:
+                    yield from self._piece(saved, tiles).jobs(both, target)
+                else:
+                    box = both.within(saved) if form.pieces else both
+                    yield from self.tile_jobs(saved, tiles[0], box, target)
+        elif flat:
+            for box, target in as_boxes(region, into, self.shape, flat):
+                yield from self.jobs(box, target)
+        elif (
+            span := flat_span(region, self.shape)
+        ).size == region.size and into.flags.c_contiguous:
+            yield from self.jobs(span, into.reshape(-1), flat=True)
+        else:
+            read = lambda span, out: pump.run(self.jobs(span, out, flat=True))  # noqa: E731
+            yield from span_jobs(self.shape, region, into, read)
+
+    def _tiles(self, region: Box) -> list[Tile]:
+        form = self.entry.form
+        if (form.coding or self.stored.index) and not form.holders(region):
+            raise self._fail(manifests.FILE, Damaged(f"names no writer for {region}"))
+        return form.tiles(region)
+
+    def _piece(self, region: Box, tiles: list[Tile]) -> CodedPiece:
+        assert self.entry.form.coding is not None
+        codes, scales = (_TileArray(self, region, tile) for tile in tiles)
+        return CodedPiece(region, self.entry.form.coding, codes, scales)
+
+    def coded(self, box: Box) -> Iterator[CodedPiece]:
+        for region in self.entry.form.touching(box) if self.entry.form.coding else ():
+            if len(tiles := self._tiles(region)) > 1:
+                yield self._piece(region, tiles)
+
+    def probe(self) -> None:
+        for corner in ((0,) * self.ndim, tuple(n - 1 for n in self.shape)):
+            self.take(Box(corner, (1,) * self.ndim))
+
+    def _fail(self, file: str, fault: Damaged) -> CorruptError:
+        return self.stored.damaged(self, file, fault)
+
+    def tile_jobs(self, region: Box, tile: Tile, box: Box, into: Array) -> Iterator[Job]:
+        """Jobs that read `box` of the Zarr array that stores `region`."""
+        stored, entry = self.stored, self.entry
+        for run in runs(tile.grid, box):
+            file = key = f"{entry.key}{tile.name}{run.name}"
+            start = None
+            if stored.index:
+                file, start = self._find(stored.index, key, region, tile, run.cell)
+            seal, target = objects.seal(stored.manifest.id, key), into[run.target]
+            yield Fetch(
+                stored.folder,
+                f"{stored.prefix}/{file}",
+                start,
+                tile.grid,
+                run,
+                target,
+                seal,
+                self._fail,
+            )
+            if start is None and not run.first and not any(run.cell):
+                # Whoever reads the first chunk checks the metadata, so that one rank does.
+                yield Job(0, partial(self._check_metadata, region, tile), stored.folder.threads)
+
+    def _find(
+        self, index: packs.Index, key: str, region: Box, tile: Tile, cell: Any
+    ) -> tuple[str, int]:
+        holders, turn = self.entry.form.holders(region), self.entry.first
+        if len(holders) > 1 and any(cell):
+            span = tile.cells
+            turn += ravel(Box(cell, ()).within(span).offset, span.shape)
+        writer = holders[turn % len(holders)]
+        try:
+            return index.find(key, writer)
+        except Damaged as fault:
+            raise self._fail(f"{self.stored.prefix}/{packs.index_name(writer)}", fault) from None
+
+    def _check_metadata(self, region: Box, tile: Tile) -> None:
+        stored, entry = self.stored, self.entry
+        for name, doc in metadata.of_tile(
+            stored.manifest.id, str(entry.key), entry.form, region, tile
+        ):
+            try:
+                stored.check_metadata(name, doc)
+            except Damaged as fault:
+                raise self._fail(f"{stored.prefix}/{name}", fault) from None
+
+
+class _TileArray(LazyArray):
+    """The codes or the scales of one piece."""
+
+    def __init__(self, array: StoredArray, region: Box, tile: Tile) -> None:
+        self.spec = Spec(tile.grid.shape, tile.grid.dtype)
+        self._jobs = partial(array.tile_jobs, region, tile)
+
+    def read(self, box: Box, into: Array) -> None:
+        pump.run(self._jobs(box, into))
+
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+        return self._jobs(region, into)

@@ -1,0 +1,81 @@
+"""Turns a rank's share of the objects into jobs that write them, in either layout."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from ..arrays.form import Write
+from ..arrays.pump import Job
+from ..arrays.source import Array, Source
+from ..tree.values import Doc, dumps
+from . import metadata, objects, packs
+from .folder import Folder
+from .manifest import Manifest, folder_name
+
+
+def values(write: Write, source: Source) -> Array:
+    """What the object holds, from the array's source: a view, where the array is on the host."""
+    entry, region, tile, cell = write
+    box = tile.grid.box(cell)
+    if not entry.form.pieces:
+        return source.take(box)
+    part = tile.name[1:].partition("/")[2]
+    if part:
+        piece = next(source.coded(region))
+        return (piece.codes if part == "codes" else piece.scales).take(box)
+    return source.take(box.moved(region.offset), entry.form.flat)
+
+
+def write_jobs(
+    folder: Folder,
+    manifest: Manifest,
+    writes: Sequence[Write],
+    take: Callable[[int], Array],
+    rank: int,
+    turn: slice,
+    memory: int,
+) -> Iterator[Job]:
+    """Jobs that store `writes`; `take(i)` gives the values of the i-th.
+
+    `turn` picks this rank's share of the groups' metadata. A job holds its bytes twice: joined
+    here, and again inside tensorstore.
+    """
+    prefix = folder_name(manifest.generation)
+    keys = [f"{w.entry.key}{w.tile.name}{objects.object_name(w.cell)}" for w in writes]
+    sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
+
+    def encoded(i: int) -> list[Any]:
+        return objects.encode(take(i), writes[i].tile.grid, objects.seal(manifest.id, keys[i]))
+
+    def store(name: str, numbers: list[int]) -> Job:
+        def work() -> None:
+            folder.write(f"{prefix}/{name}", b"".join([b for i in numbers for b in encoded(i)]))
+
+        return Job(2 * sum(sizes[i] for i in numbers), work, folder.threads)
+
+    def small(name: str, data: bytes) -> Job:
+        return Job(len(data), partial(folder.write, f"{prefix}/{name}", data), folder.threads)
+
+    if turn.start == 0:
+        yield small(metadata.FILE, dumps(root_group(manifest)))
+    if manifest.layout == "packed":
+        listed = zip(keys, sizes, range(len(writes)), strict=True)
+        filled, index = packs.fill(listed, min(packs.PACK, memory // 8))
+        for number, numbers in enumerate(filled):
+            yield store(packs.pack_name(rank, number), numbers)
+        if filled:
+            yield small(packs.index_name(rank), index)
+        return
+    for i, (entry, region, tile, cell) in enumerate(writes):
+        yield store(keys[i], [i])
+        if not any(cell):
+            for name, doc in metadata.of_tile(
+                manifest.id, str(entry.key), entry.form, region, tile
+            ):
+                yield small(name, dumps(doc))
+    for name in metadata.parents([entry.key for entry in manifest.arrays if entry.key])[turn]:
+        yield small(f"{name}/{metadata.FILE}", dumps(metadata.group()))
+
+
+def root_group(manifest: Manifest) -> Doc:
+    return metadata.group({"statetree": manifest.id, "layout": manifest.layout})

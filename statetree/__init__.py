@@ -4,6 +4,9 @@ The names in `__all__`, `statetree.tree` and the documented modules of `statetre
 public. Every other module is private.
 """
 
+from importlib import import_module
+from typing import Any
+
 from . import tree
 from .checkpoint.capture import capture
 from .checkpoint.open import open
@@ -43,3 +46,21 @@ __all__ = [
     "save",
     "tree",
 ]
+
+# Imported on first use, to keep `import statetree` quick.
+_LAZY = {
+    "Run": ".checkpoint.run",
+    "diff": ".view.diff",
+    "export": ".checkpoint.export",
+    "plot": ".view.plot",
+    "save_async": ".checkpoint.save_async",
+    "stats": ".view.stats",
+    "verify": ".checkpoint.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'statetree' has no attribute {name!r}")
+    module = import_module(_LAZY[name], __name__)
+    return module if name == "plot" else getattr(module, name)

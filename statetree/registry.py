@@ -198,3 +198,8 @@ def distributed(group: Any = None) -> "World | None":
     if world is None and group is not None:
         raise ValueError("group= was given, but torch.distributed is not initialized.")
     return world  # type: ignore[no-any-return]
+
+
+def formats() -> Any:
+    """The package `bridges.formats`, which reads and writes other libraries' files."""
+    return _bridge(".bridges.formats")

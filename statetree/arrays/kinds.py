@@ -19,7 +19,7 @@ class Part(NamedTuple):
 
 
 class ArrayKind(ABC):
-    """One framework's arrays. The last three methods take local data: a part's, or a slice of it."""
+    """One framework's arrays. The last three methods take a part's data, or a slice of it."""
 
     name: str
     over_ranks = True  # False if its shardings are over the devices of one process, which has all

@@ -1,0 +1,69 @@
+"""A progress bar for long work: in terminals and notebooks, and never in logs."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from .arrays.pump import Job
+
+DELAY = 1.0  # seconds of work before a bar appears
+
+_one_bar = threading.Lock()  # the outermost piece of work draws; what it calls stays quiet
+
+
+class Progress:
+    """Counts up to `total` bytes, or other `unit`s. Work off the main thread draws nothing."""
+
+    def __init__(self, label: str, total: int, show: bool = True, unit: str = "B") -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._show = show and threading.current_thread() is threading.main_thread()
+        self._done = 0
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        self._started = time.monotonic()
+        self._show = self._show and _is_watched() and _one_bar.acquire(blocking=False)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._show:
+            self._show = False
+            _one_bar.release()
+            if self._bar is not None:
+                self._bar.close()
+
+    def advance(self, amount: int) -> None:
+        if not self._show:
+            return
+        amount = min(amount, self._total - self._done)
+        self._done += amount
+        if self._bar is not None:
+            self._bar.update(amount)
+        elif time.monotonic() - self._started >= DELAY:
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=self._label,
+                total=self._total,
+                initial=self._done,
+                unit=self._unit,
+                unit_scale=self._unit == "B",
+                leave=False,
+            )
+
+    def track(self, jobs: Iterable[Job], copies: int = 1) -> Iterator[Job]:
+        """`jobs`, counted as the pump takes them: by `size`, else as `cost` over `copies`."""
+        for job in jobs:
+            yield job
+            self.advance(job.size or job.cost // copies)
+
+
+def _is_watched() -> bool:
+    if type(sys.stderr).__module__.startswith("ipykernel."):
+        return True
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # there is no stream, or it is closed
+        return False

@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: test soak lint demo bench
+.PHONY: test soak lint demo bench docs
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
 	touch $@
 
 test: $(VENV)/.installed
@@ -23,5 +24,10 @@ lint: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks
+# The peers pin libraries that the tests use too, so they get an environment of their own.
+bench:
+	$(MAKE) VENV=.venv-bench EXTRAS=bench .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build --strict

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Framework: the bridge module with its `kind_of(type)`, `KIND`, `BRIDGES` and `MAKERS`.
-_FRAMEWORKS = {"torch": ".bridges.pytorch"}
+_FRAMEWORKS = {"torch": ".bridges.pytorch", "jax": ".bridges.jax"}
 
 CLASSES: dict[str, type[Any]] = {}  # dataclasses and namedtuples that loading rebuilds
 _USERS: dict[type, "_Recipe"] = {}
@@ -148,9 +148,15 @@ def bridge_of(obj: Any) -> Bridge | None:
 
 def maker(name: object) -> Callable[[Any], Any] | None:
     """The function that builds the leaf type that a checkpoint calls `name`, if one is known."""
-    makers = {n: make for framework in _frameworks() for n, make in framework.MAKERS.items()}
-    makers |= {recipe.name: recipe.make for recipe in _USERS.values() if recipe.make}
-    return makers.get(name) if isinstance(name, str) else None
+    if not isinstance(name, str):
+        return None
+    for recipe in reversed(_USERS.values()):
+        if recipe.name == name and recipe.make:
+            return recipe.make
+    framework, dot, _ = name.partition(".")  # a bridge's own types are named like "torch.sparse"
+    if dot and framework in _FRAMEWORKS and kind_named(framework):
+        return _bridge(_FRAMEWORKS[framework]).MAKERS.get(name)  # type: ignore[no-any-return]
+    return None
 
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
@@ -165,7 +171,8 @@ def _kind_of_type(cls: type) -> ArrayKind | None:
 
 
 def kind_of(array: Any) -> ArrayKind | None:
-    return _kind_of_type(type(array))  # type: ignore[arg-type]
+    kind = _kind_of_type(type(array))  # type: ignore[arg-type]
+    return kind if kind is not None and kind.accepts(array) else None
 
 
 def require_kind(array: Any) -> ArrayKind:

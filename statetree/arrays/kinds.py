@@ -23,6 +23,11 @@ class ArrayKind(ABC):
 
     name: str
     over_ranks = True  # False if its shardings are over the devices of one process, which has all
+    mutable = True  # False if restoring makes new arrays, so that one may stand for two values
+
+    def accepts(self, array: Any) -> bool:
+        """False for an object of an array's type that a bridge takes apart instead."""
+        return True
 
     @abstractmethod
     def spec(self, array: Any) -> Spec:

@@ -43,6 +43,12 @@ class Checkpoint(Root, Mapping[Any, Any]):
             raise AttributeError(name)
         return getattr(self.tree, name)
 
+    def zarr(self) -> Any:
+        """A read-only zarr group of whole arrays, whatever the layout."""
+        from ..store.zarr_view import group
+
+        return group(self.tree)
+
     def _ipython_key_completions_(self) -> list[Any]:
         return list(self)
 

@@ -7,6 +7,7 @@ from math import gcd, isqrt, prod
 
 from ..arrays.form import Form
 from ..sharding.box import Shape, ceil_div
+from ..sharding.spec import Spec
 
 CHUNK = 1 << 20  # what a slice costs to read, at the least
 OBJECT = 8 << 20
@@ -46,6 +47,12 @@ def lay_out(form: Form, memory: int) -> Form:
             return replace(form, object=shape, chunk=chunk)
     shape, chunk = _grid(largest, [0] * len(space), chunk_target, target, limit, 0)
     return replace(form, pieces=True, object=shape, chunk=chunk)
+
+
+def even_chunk(spec: Spec) -> Shape:
+    """The chunk of an array that no cut constrains."""
+    sides = tuple(max(1, n) for n in spec.shape)
+    return _grid(sides, [0] * len(sides), CHUNK // spec.dtype.itemsize, 1, 0, 0)[1]
 
 
 def _grid(

@@ -1,0 +1,1 @@
+"""Measurements of statetree beside its peers. `make bench` runs them all."""

@@ -159,7 +159,7 @@ class Form:
         if not self.pieces:
             return [Tile("", self._whole, region)]
         name = "/" + "_".join(map(str, region.offset))
-        if self.coding is None or not self.coded >> self.holders(region)[0] & 1:
+        if self.coding is None or not any(self.coded >> r & 1 for r in self.holders(region)[:1]):
             grid = Grid.fitted(region.shape, self.spec.dtype, self.object, self.chunk)
             return [Tile(name, grid, Box.whole(region.shape))]
         tiles = []

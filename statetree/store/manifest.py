@@ -26,7 +26,8 @@ MAX_NODES = 8_000_000  # JSON lists and objects
 
 _CHECKSUM = re.compile(rb'"crc32c":"([0-9a-f]{8})"')
 _VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})\b')
-_HEAD = 128  # the version and the checksum lie in the first so many bytes
+_ID = re.compile(rb'"id":"([0-9a-f]{32})"')
+_HEAD = 128  # the version, the checksum and the id lie in the first so many bytes
 _FOLDER = re.compile(r"arrays(?:\.([1-9]\d{0,17}))?", re.ASCII)
 _KEY = re.compile(r"(?!(?:.*/)?\.\.?(?:/|$))[\w.%~-]{1,200}(?:/[\w.%~-]{1,200})*", re.ASCII)
 
@@ -178,3 +179,14 @@ def read(folder: Folder) -> Manifest | None:
     except Damaged as fault:
         raise CorruptError(f"The manifest of {folder} is refused: {FILE} {fault}.") from None
     return None if data is None else decode(data, folder)
+
+
+def read_id(folder: Folder) -> str | None:
+    """The id of the save in the folder, or None if there is none. Reads only the file's head."""
+    if folder.version(FILE) is None:
+        return None
+    head = bytearray(_HEAD)
+    folder.read_into(FILE, 0, [head], None)
+    if match := _ID.search(head):
+        return match[1].decode()
+    raise Damaged("has no id")

@@ -13,7 +13,7 @@ from ..arrays.form import Entry, Tile
 from ..arrays.lazy import InlineArray, LazyArray
 from ..arrays.pump import Job
 from ..arrays.source import Array, as_boxes, span_jobs
-from ..errors import CorruptError, StateTreeError
+from ..errors import CorruptError
 from ..sharding.box import Box, flat_span, ravel
 from ..sharding.spec import Spec
 from ..tree import codec
@@ -53,14 +53,16 @@ class Stored:
             self._paths = {id(leaf): shown(path) for path, leaf in reversed(list(walk(self.tree)))}
         return self._paths.get(id(array), "an array")
 
+    def is_replaced(self) -> bool:
+        """Whether the folder has stopped holding this save."""
+        try:
+            return manifests.read_id(self.folder) != self.manifest.id
+        except (OSError, Damaged):
+            return False
+
     def damaged(self, array: LazyArray, file: str, fault: Damaged) -> CorruptError:
         path = self.path_of(array)
-        try:
-            now = manifests.read(self.folder)
-            replaced = now is None or now.id != self.manifest.id
-        except (OSError, StateTreeError):
-            replaced = False
-        if replaced:
+        if self.is_replaced():
             what = "cannot be read: the checkpoint was overwritten or removed after it was opened"
         else:
             what = f"is damaged: {file} {fault}"
@@ -97,7 +99,7 @@ class StoredArray(LazyArray):
             for saved in form.touching(region):
                 both = region.intersect(saved) or region
                 target = into if both == region else into[both.index(region)]
-                tiles = self._tiles(saved)
+                tiles = form.tiles(saved)
                 if len(tiles) > 1:
                     yield from self._piece(saved, tiles).jobs(both, target)
                 else:
@@ -114,12 +116,6 @@ class StoredArray(LazyArray):
             read = lambda span, out: pump.run(self.jobs(span, out, flat=True))  # noqa: E731
             yield from span_jobs(self.shape, region, into, read)
 
-    def _tiles(self, region: Box) -> list[Tile]:
-        form = self.entry.form
-        if (form.coding or self.stored.index) and not form.holders(region):
-            raise self._fail(manifests.FILE, Damaged(f"names no writer for {region}"))
-        return form.tiles(region)
-
     def _piece(self, region: Box, tiles: list[Tile]) -> CodedPiece:
         assert self.entry.form.coding is not None
         codes, scales = (_TileArray(self, region, tile) for tile in tiles)
@@ -127,7 +123,7 @@ class StoredArray(LazyArray):
 
     def coded(self, box: Box) -> Iterator[CodedPiece]:
         for region in self.entry.form.touching(box) if self.entry.form.coding else ():
-            if len(tiles := self._tiles(region)) > 1:
+            if len(tiles := self.entry.form.tiles(region)) > 1:
                 yield self._piece(region, tiles)
 
     def probe(self) -> None:
@@ -167,6 +163,8 @@ class StoredArray(LazyArray):
         if len(holders) > 1 and any(cell):
             span = tile.cells
             turn += ravel(Box(cell, ()).within(span).offset, span.shape)
+        if not holders:
+            raise self._fail(manifests.FILE, Damaged(f"names no writer for {region}"))
         writer = holders[turn % len(holders)]
         try:
             return index.find(key, writer)

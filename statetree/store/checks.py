@@ -1,0 +1,71 @@
+"""Cuts the work of reading a whole checkpoint into checks that each hold little memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays.form import Tile
+from ..arrays.pump import Job
+from ..arrays.source import Source
+from ..errors import CorruptError
+from ..sharding.box import Box, blocks, cells
+from ..tree.values import Doc
+from . import metadata
+from .folder import Damaged
+from .reader import Stored, StoredArray
+from .writer import root_group
+
+COPIES = 3  # how many times over a check may hold its bytes
+_BLOCK = 4 << 20
+
+
+class Check(NamedTuple):
+    """Reads `nbytes` of `array`. Its jobs raise CorruptError, and may be made more than once."""
+
+    array: Source | None
+    nbytes: int
+    jobs: Callable[[], Iterable[Job]]
+
+
+def of_array(array: Source) -> Iterator[Check]:
+    """Checks that together read each stored chunk of `array` once."""
+    if not isinstance(array, StoredArray):
+        itemsize = array.spec.dtype.itemsize
+        for box in blocks(Box.whole(array.spec.shape), _BLOCK // itemsize):
+            yield Check(array, box.size * itemsize, partial(_read, array, box))
+        return
+    form = array.entry.form
+    for region in form.touching(form.space):
+        for tile in form.tiles(region):
+            grid = tile.grid
+            for span in blocks(cells(tile.box, grid.chunk), max(1, _BLOCK // grid.chunk_bytes)):
+                box = Box(*(tuple(map(mul, side, grid.chunk)) for side in span))
+                jobs = partial(_read_tile, array, region, tile, box.intersect(tile.box) or box)
+                yield Check(array, span.size * grid.chunk_bytes, jobs)
+
+
+def _read(array: Source, box: Box) -> Iterator[Job]:
+    return array.jobs(box, np.empty(box.shape, array.spec.dtype))
+
+
+def _read_tile(array: StoredArray, region: Box, tile: Tile, box: Box) -> Iterator[Job]:
+    return array.tile_jobs(region, tile, box, np.empty(box.shape, tile.grid.dtype))
+
+
+def of_groups(stored: Stored) -> Iterator[Check]:
+    """Checks of the groups above the arrays, which statetree's own reads never open."""
+
+    def check(name: str, expected: Doc) -> list[Job]:
+        try:
+            stored.check_metadata(name, expected)
+        except Damaged as fault:
+            raise CorruptError(f"{stored.prefix}/{name} {fault}") from None
+        return []
+
+    yield Check(None, 0, partial(check, metadata.FILE, root_group(stored.manifest)))
+    if stored.index is None:
+        for key in metadata.parents([entry.key for entry in stored.manifest.arrays if entry.key]):
+            yield Check(None, 0, partial(check, f"{key}/{metadata.FILE}", metadata.group()))

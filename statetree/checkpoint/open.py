@@ -72,7 +72,7 @@ def open(path: PathLike) -> Checkpoint:
     return Checkpoint(stored.tree, folder.url, stored.metadata, stored)
 
 
-def resolve(source: Any) -> Any:
+def resolve(source: Any, target: Any = None) -> Any:
     """A source as a tree: a path is opened, and live objects are captured."""
     if isinstance(source, str | os.PathLike):
         return open(source)

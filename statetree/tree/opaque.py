@@ -1,0 +1,25 @@
+"""The leaf that stands for what another library's file holds and statetree does not read."""
+
+from typing import Any, NoReturn
+
+from ..errors import StateTreeError
+
+
+class Opaque:
+    """`name` says what was saved, and `why` why it is not read. The rest of its tree can be."""
+
+    loadable = True  # whether `load` may hand out this placeholder, with a warning
+
+    def __init__(self, name: str, why: str = "it is not on the allow-list for pickles") -> None:
+        self.name, self.why = name, why
+
+    def __str__(self) -> str:
+        return f"an opaque {self.name} ({self.why})"
+
+    def __repr__(self) -> str:
+        return f"<opaque {self.name!r}>"
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise StateTreeError(f"There is nothing to read in {self}.")
+
+    __getitem__ = __array__

@@ -38,7 +38,13 @@ WORK = {
     "gpt2": lambda: with_adam(gpt2()),
     "large": lambda: with_adam(gpt2(1600, 38)),
     "small": lambda: {f"layer{i // 200}.expert{i % 200}.w": (64, 64) for i in range(20_000)},
-    "prime": lambda: {"table": (488_281 + 6, 1024)},
+    "prime": lambda: {"table": (488_287, 1024)},
+}
+TITLES = {
+    "gpt2": "GPT-2 small with Adam, 1.5 GB",
+    "large": "A GPT-2 of 1.25 billion parameters with Adam, 15 GB",
+    "small": "20,000 leaves of 16 kB",
+    "prime": "One 2 GB leaf of 488,287 rows, a prime",
 }
 
 
@@ -56,7 +62,10 @@ def build(shapes: Shapes, axis: int | None = 0) -> State:
             state[name] = sharded_empty(*shape, device_mesh=mesh, placements=placements)
             offset = compute_local_shape_and_global_offset(shape, mesh, placements)[1]
         data = local(state[name])
-        sides = [noise[number + at + 99 * a :][:n] for a, (at, n) in enumerate(zip(offset, data.shape, strict=False))]
+        sides = [
+            noise[number + at + 99 * a :][:n]
+            for a, (at, n) in enumerate(zip(offset, data.shape, strict=False))
+        ]
         if data.ndim == 1:
             data.copy_(sides[0])
         else:

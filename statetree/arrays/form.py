@@ -4,7 +4,7 @@ All of it follows from a `Form`, whose size does not grow with the number of ran
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from math import prod
@@ -19,6 +19,7 @@ from .coding import Coding
 
 MAX_OBJECT = 1 << 31
 MAX_CHUNKS = 1 << 20  # in one object
+REMEMBERED = 64  # meshes, and sets of ranks
 
 RankSet = int  # bit r is set for rank r
 
@@ -35,12 +36,38 @@ def members(ranks: RankSet) -> tuple[int, ...]:
 
 
 def from_runs(pairs: list[list[int]]) -> RankSet:
-    ranks = 0
+    return _from_runs(tuple(map(tuple, pairs)))
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _from_runs(pairs: tuple[tuple[int, ...], ...]) -> RankSet:
+    bits, end = [], 0
     for start, stop in pairs:
-        if not 0 <= start < stop <= MAX_RANKS:
-            raise ValueError(f"ranks {start} to {stop} are out of range")
-        ranks |= (1 << stop) - (1 << start)
-    return ranks
+        if not end <= start < stop <= MAX_RANKS:
+            raise ValueError(f"ranks {start} to {stop} are out of range or out of order")
+        bits += "0" * (start - end), "1" * (stop - start)
+        end = stop
+    return int("".join(bits)[::-1] or "0", 2)
+
+
+def ranks_implied(forms: Iterable[Mapping[str, Any]]) -> int:
+    """What parsing these forms costs, in ranks: a few bytes can stand for a million of them.
+
+    A mesh or a set of ranks that was seen a moment ago is shared, and costs nothing more.
+    """
+    total = 0
+
+    def charge(_: str, ranks: int) -> None:
+        nonlocal total
+        total += ranks
+
+    for_mesh, for_set = (lru_cache(maxsize=REMEMBERED)(charge) for _ in range(2))
+    for doc in forms:
+        if mesh := (doc["sharding"] or {}).get("mesh"):
+            for_mesh(repr(mesh), prod(min(_count(n), 2 * MAX_RANKS) for n in mesh["shape"][:64]))
+        for pairs in filter(None, (doc.get("ranks"), doc.get("coded"))):
+            for_set(repr(pairs), _count(pairs[-1][1]) // 64)
+    return total
 
 
 @dataclass(frozen=True)
@@ -99,7 +126,7 @@ class Form:
 
     `ranks` had the array when it was saved. If `split`, each held the regions that the sharding
     gives it; otherwise each held all. With `pieces`, each region is a Zarr array of its own, and
-    those of the ranks in `coded` hold low-bit codes.
+    those of the ranks in `coded` hold low-bit codes, but for those whose offsets are in `plain`.
     """
 
     spec: Spec
@@ -111,6 +138,7 @@ class Form:
     chunk: Shape = ()
     coding: Coding | None = None
     coded: RankSet = 0
+    plain: tuple[Shape, ...] = ()
     _holders: dict[Box, tuple[int, ...]] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
@@ -154,12 +182,16 @@ class Form:
     def _whole(self) -> Grid:
         return Grid(self.spec.shape, self.spec.dtype, self.object, self.chunk)
 
+    def _is_coded(self, region: Box) -> bool:
+        first = self.holders(region)[:1]
+        return region.offset not in self.plain and any(self.coded >> rank & 1 for rank in first)
+
     def tiles(self, region: Box) -> list[Tile]:
         """Where `region` is stored: one tile, or those of its codes and of its scales."""
         if not self.pieces:
             return [Tile("", self._whole, region)]
         name = "/" + "_".join(map(str, region.offset))
-        if self.coding is None or not any(self.coded >> r & 1 for r in self.holders(region)[:1]):
+        if self.coding is None or not self._is_coded(region):
             grid = Grid.fitted(region.shape, self.spec.dtype, self.object, self.chunk)
             return [Tile(name, grid, Box.whole(region.shape))]
         tiles = []
@@ -193,6 +225,7 @@ class Form:
             "object": list(self.object),
             "chunk": list(self.chunk),
             **({"coding": self.coding.to_json(), "coded": runs(self.coded)} if self.coding else {}),
+            **({"plain": list(map(list, self.plain))} if self.plain else {}),
         }
 
     @staticmethod
@@ -214,6 +247,7 @@ class Form:
             tuple(map(_count, doc["chunk"])),
             Coding.from_json(doc["coding"]) if "coding" in doc else None,
             from_runs(doc.get("coded", [])),
+            tuple(tuple(map(_count, offset)) for offset in doc.get("plain", ())),
         )
         if (
             not len(form.object) == len(form.chunk) == len(form.space.shape) > 0

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from .. import registry
 from ..arrays import pump
 from ..arrays.pump import Job
-from ..arrays.source import Source
 from ..errors import CorruptError
 from ..progress import Progress
 from ..store import checks
 from ..store.checks import Check
 from ..store.folder import PathLike
+from ..store.reader import StoredArray
 from ..tree.nodes import walk
 from ..tree.paths import shown
 from .open import open
@@ -29,19 +30,19 @@ def verify(path: PathLike, *, memory: int = pump.MEMORY) -> None:
     save and leaf are all checked. A file of another format is only checked as far as it allows.
     """
     checkpoint = open(path)
-    stored = checkpoint._stored
-    leaves = [(at, leaf) for at, leaf in walk(checkpoint) if isinstance(leaf, Source)]
+    if (stored := checkpoint._stored) is None:
+        registry.formats().verify(checkpoint)
+        return
+    leaves = [(at, leaf) for at, leaf in walk(checkpoint) if isinstance(leaf, StoredArray)]
     arrays = {id(leaf): leaf for _, leaf in leaves}.values()
     faults: Faults = {}
-    threads = stored.folder.threads if stored else pump.THREADS
+    threads = stored.folder.threads
     with Progress("Verifying", sum(array.spec.nbytes for array in arrays)) as progress:
-        batches = _batches(_checks(arrays, faults), stored is not None and stored.index is not None)
+        batches = _batches(_checks(arrays, faults), stored.index is not None)
         jobs = (Job(_cost(batch), partial(_run, batch, faults), threads) for batch in batches)
         pump.run(progress.track(jobs, checks.COPIES), memory)
-    if stored:
-        groups = ([check] for check in checks.of_groups(stored))
-        pump.run(Job(0, partial(_run, batch, faults), threads) for batch in groups)
-    if faults and stored and stored.is_replaced():
+    pump.run(Job(0, partial(_run, [group], faults), threads) for group in checks.of_groups(stored))
+    if faults and stored.is_replaced():
         raise CorruptError(f"{checkpoint.path} was overwritten or removed while it was verified.")
     if faults:
         damaged = [(shown(at), faults[id(leaf)]) for at, leaf in leaves if id(leaf) in faults]
@@ -49,7 +50,7 @@ def verify(path: PathLike, *, memory: int = pump.MEMORY) -> None:
         raise CorruptError(message, [name for name, _ in damaged])
 
 
-def _checks(arrays: Iterable[Source], faults: Faults) -> Iterator[Check]:
+def _checks(arrays: Iterable[StoredArray], faults: Faults) -> Iterator[Check]:
     for array in arrays:
         for check in checks.of_array(array):
             if id(array) in faults:  # so a shape that no files back costs next to nothing
@@ -89,7 +90,7 @@ def _run(batch: list[Check], faults: Faults) -> None:
 
 def _report(where: str, damaged: list[tuple[str, str]], total: int, other: str | None) -> str:
     width = max((len(name) for name, _ in damaged[:_SHOWN]), default=0)
-    lines = [f"{where} is damaged: {len(damaged):,} of its {total:,} arrays cannot be read."]
+    lines = [f"{where} is damaged: {len(damaged):,} of {total:,} stored arrays cannot be read."]
     lines += [f"  {name:<{width}}   {fault}" for name, fault in damaged[:_SHOWN]]
     if len(damaged) > _SHOWN:
         lines.append(f"  and {len(damaged) - _SHOWN:,} more, which the error's .leaves lists")

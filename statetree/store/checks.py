@@ -9,7 +9,6 @@ import numpy as np
 
 from ..arrays.form import Tile
 from ..arrays.pump import Job
-from ..arrays.source import Source
 from ..errors import CorruptError
 from ..sharding.box import Box, blocks, cells
 from ..tree.values import Doc
@@ -25,18 +24,13 @@ _BLOCK = 4 << 20
 class Check(NamedTuple):
     """Reads `nbytes` of `array`. Its jobs raise CorruptError, and may be made more than once."""
 
-    array: Source | None
+    array: StoredArray | None
     nbytes: int
     jobs: Callable[[], Iterable[Job]]
 
 
-def of_array(array: Source) -> Iterator[Check]:
+def of_array(array: StoredArray) -> Iterator[Check]:
     """Checks that together read each stored chunk of `array` once."""
-    if not isinstance(array, StoredArray):
-        itemsize = array.spec.dtype.itemsize
-        for box in blocks(Box.whole(array.spec.shape), _BLOCK // itemsize):
-            yield Check(array, box.size * itemsize, partial(_read, array, box))
-        return
     form = array.entry.form
     for region in form.touching(form.space):
         for tile in form.tiles(region):
@@ -45,10 +39,6 @@ def of_array(array: Source) -> Iterator[Check]:
                 box = Box(*(tuple(map(mul, side, grid.chunk)) for side in span))
                 jobs = partial(_read_tile, array, region, tile, box.intersect(tile.box) or box)
                 yield Check(array, span.size * grid.chunk_bytes, jobs)
-
-
-def _read(array: Source, box: Box) -> Iterator[Job]:
-    return array.jobs(box, np.empty(box.shape, array.spec.dtype))
 
 
 def _read_tile(array: StoredArray, region: Box, tile: Tile, box: Box) -> Iterator[Job]:

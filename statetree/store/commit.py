@@ -66,8 +66,9 @@ class Claim:
             mark: listed for mark, listed in self._stale.items() if folder.holder(mark) == "dead"
         }
         freed = {n for listed in dead.values() for n in listed} - self._old
-        # Arrays that may still be being written keep their folder to themselves.
-        taken = {n for mark, listed in self._stale.items() if mark not in dead for n in listed}
+        # Even a dead save may have left a rank that still writes, so its folder is not used again,
+        # but for the first, where plain Zarr readers look.
+        taken = {n for mark, ns in self._stale.items() for n in ns if n or mark not in dead}
         taken |= {generation_of(name) for name in names} - freed  # type: ignore[arg-type]
         self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
         self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
@@ -109,6 +110,10 @@ class Claim:
         self._finish(set())
         self.folder.prune()
 
+    def sweep(self) -> None:
+        """Clear what dead saves left, and keep the checkpoint that is there."""
+        self._finish(self._old)
+
     def _finish(self, keep: set[int]) -> None:
         listed = {n for generations in self._stale.values() for n in generations}
         try:
@@ -145,7 +150,10 @@ class Claim:
 
 def sees(folder: Folder, mark: str) -> bool:
     """Whether the mark is in this folder. It is not opened: closing it would drop its lock."""
-    return folder.version(mark) is not None
+    if folder.version(mark) is None:
+        folder.refresh()
+        return folder.version(mark) is not None
+    return True
 
 
 def _committed(folder: Folder) -> set[int]:

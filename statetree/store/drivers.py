@@ -14,6 +14,18 @@ class OutOfRange(OSError):
     """A range was asked for that the object does not have."""
 
 
+class Unsupported(OSError):
+    """The store does not implement what a request asks for."""
+
+
+_KINDS: dict[str, type[OSError]] = {
+    "OUT_OF_RANGE": OutOfRange,
+    "NOT_FOUND": FileNotFoundError,
+    "PERMISSION_DENIED": PermissionError,
+    "UNAUTHENTICATED": PermissionError,
+}
+
+
 def _check_process() -> None:
     global _user
     _user = _user or os.getpid()
@@ -24,13 +36,12 @@ def _check_process() -> None:
         )
 
 
-def open_driver(spec: dict[str, Any], context: dict[str, Any]) -> Any:
-    """A tensorstore key-value store. tensorstore is imported here, since that takes most of a second."""
+def open_driver(spec: dict[str, Any], context: dict[str, Any], url: str) -> Any:
+    """A tensorstore key-value store. The import is here since it takes most of a second."""
     import tensorstore
 
     return wait(
-        lambda: tensorstore.KvStore.open(spec, context=tensorstore.Context(context)),
-        f"open {spec.get('bucket', '')}/{spec['path'].lstrip('/')}",
+        lambda: tensorstore.KvStore.open(spec, context=tensorstore.Context(context)), f"open {url}"
     )
 
 
@@ -40,15 +51,15 @@ def wait(start: Callable[[], Any], doing: str) -> Any:
     try:
         return start().result()
     except (ValueError, IndexError) as error:
-        raw = str(error)
-        cause = re.sub(
-            r" ?\[(source locations|tensorstore_spec|os_error_code)[^=]*='.*?'\]",
-            "",
-            raw,
-            flags=re.S,
-        )
-        message = f"Could not {doing}: {cause}"
-        if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", raw):
-            raise OSError(int(code[1] or code[2]), message) from None
-        kinds = {"OUT_OF_RANGE": OutOfRange, "PERMISSION_DENIED": PermissionError}
-        raise kinds.get(raw.partition(":")[0], OSError)(message) from None
+        raise _translated(str(error), doing) from None
+
+
+def _translated(text: str, doing: str) -> OSError:
+    cause = re.sub(r" ?\[[\w -]+(\[\d+\])?='.*?'\]", "", text, flags=re.S)
+    status = re.search(r"http_response_code='(\d+)'", text)
+    message = f"Could not {doing}: {cause}{f' (HTTP {status[1]})' if status else ''}."
+    if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", text):
+        return OSError(int(code[1] or code[2]), message)
+    if status and status[1] == "501":
+        return Unsupported(message)
+    return _KINDS.get(text.partition(":")[0], OSError)(message)

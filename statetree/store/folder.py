@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from ..arrays.pump import Job
 
@@ -58,6 +59,9 @@ class Folder(ABC):
     def version(self, key: str) -> object:
         """A token that changes whenever the file does; None if it is absent."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Forget that files were absent, which a network file system remembers for a while."""
+
     @abstractmethod
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
         """Put `data` at `key`, whole and durably, if the file still has `version`.
@@ -96,7 +100,7 @@ def locate(path: PathLike) -> Folder:
 
         return RemoteFolder(match[1], match[2], match[3] or "")
     if text.startswith("file:///"):
-        text = text.removeprefix("file://")
+        text = unquote(text.removeprefix("file://"))
     elif "://" in text or re.search(
         r"(?i)^\s*[a-z][a-z0-9+.-]+:[/\\]|^\s*(s3|gs)(:|//)|/(s3|gs):/", text
     ):

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from ..arrays.pump import THREADS, Job
@@ -20,6 +21,7 @@ from .folder import Damaged, Folder
 
 _SYNC_AT_ONCE = 1 << 20  # smaller files are synced together, at the end
 _SYNC_THREADS = 16
+_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # a named pipe must not block
 
 # Marks that this process holds. Its own POSIX locks never block it, so they cannot tell.
 _marks: dict[str, int] = {}
@@ -66,14 +68,16 @@ class LocalFolder(Folder):
 
     def _open(self, key: str) -> tuple[int, int]:
         """A descriptor and the size of a regular file that really lies in this folder."""
-        path, flags = self._path(key), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+        path = self._path(key)
         self._check_parents(os.path.dirname(key))
         try:
-            fd = os.open(path, flags)
+            fd = os.open(path, _READ)
         except OSError as error:
+            if error.errno in (errno.ENAMETOOLONG, errno.ENXIO):
+                raise Damaged("is not a regular file") from None
             if error.errno != errno.ELOOP:
                 raise
-            fd = os.open(self._resolve(path), flags)
+            fd = os.open(self._resolve(path), _READ)
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             os.close(fd)
@@ -90,7 +94,7 @@ class LocalFolder(Folder):
     def _resolve(self, link: str) -> str:
         target = os.path.realpath(link)
         if not target.startswith(self.root + "/") or os.path.islink(target):
-            raise Damaged("is reached through a link that leads out of the checkpoint")
+            raise Damaged("lies behind a link that leads out of the checkpoint (copy with cp -rL)")
         return target
 
     def read(self, key: str, limit: int) -> bytes | None:
@@ -118,6 +122,8 @@ class LocalFolder(Folder):
                     raise Damaged("is cut short")
                 left, offset = left - got, offset + got
                 buffers = _after(buffers, got) if left else ()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path(key)) from None
         finally:
             os.close(fd)
 
@@ -127,6 +133,7 @@ class LocalFolder(Folder):
             self._store = self._store or open_driver(
                 {"driver": "file", "path": self.root + "/"},
                 {"file_io_sync": False, "file_io_locking": {"mode": "non_atomic"}},
+                self.url,
             )
         wait(lambda: self._store.write(key, data), f"write {self.url}/{key}")
         if len(data) >= _SYNC_AT_ONCE:
@@ -147,6 +154,11 @@ class LocalFolder(Folder):
         except (FileNotFoundError, NotADirectoryError):
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def refresh(self) -> None:
+        for folder in (*reversed(Path(self.root).parents), self.root):
+            with suppress(OSError):  # opening a folder makes an NFS client ask the server again
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
         self.write(scratch, data)
@@ -197,7 +209,7 @@ class LocalFolder(Folder):
         if self._path(key) in _marks:
             return "alive"
         try:
-            with open(self._path(key), "rb") as file:
+            with open(os.open(self._path(key), _READ), "rb") as file:
                 fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
             return "dead"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..arrays.form import Entry, Form
+from ..arrays.form import Entry, Form, ranks_implied
 from ..errors import CorruptError, StateTreeError
 from ..tree.codec import MALFORMED
 from ..tree.values import Doc, dumps
@@ -23,6 +23,7 @@ MAX_BYTES = 256 << 20
 MAX_ARRAYS = 2_000_000
 MAX_VALUES = 24_000_000  # JSON values of any kind
 MAX_NODES = 8_000_000  # JSON lists and objects
+MAX_RANKS_IMPLIED = 1 << 21  # in all the different meshes together
 
 _CHECKSUM = re.compile(rb'"crc32c":"([0-9a-f]{8})"')
 _VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})\b')
@@ -91,21 +92,29 @@ def encode(manifest: Manifest) -> bytes:
             "tree": manifest.tree,
         }
     )
-    if excess := _excess(data, len(arrays)):
+    if excess := excess_of(data) or _crowd(forms):
         raise StateTreeError(f"The manifest would have {excess}. Keep bulk data in arrays.")
     return data.replace(b"0" * 8, b"%08x" % crc32c(data), 1)
 
 
-def _excess(data: bytes, arrays: int = 0) -> str | None:
+def excess_of(data: bytes) -> str | None:
+    """The limit that the JSON in `data` is past, as far as can be told without parsing it."""
     if len(data) > MAX_BYTES:
         return f"more than {MAX_BYTES:,} bytes"
-    if arrays > MAX_ARRAYS:
-        return f"more than {MAX_ARRAYS:,} arrays"
-    if len(data) > MAX_NODES and (
-        data.count(b",") > MAX_VALUES or data.count(b"[") + data.count(b"{") > MAX_NODES
-    ):
+    if len(data) <= MAX_NODES:
+        return None
+    if data.count(b",") > MAX_VALUES or data.count(b"[") + data.count(b"{") > MAX_NODES:
         return f"more than {MAX_VALUES:,} values or {MAX_NODES:,} nodes"
-    return None
+    return _too_many(data.count(b'"form":'))
+
+
+def _too_many(arrays: int) -> str | None:
+    return f"more than {MAX_ARRAYS:,} arrays" if arrays > MAX_ARRAYS else None
+
+
+def _crowd(forms: list[Doc]) -> str | None:
+    crowded = ranks_implied(forms) > MAX_RANKS_IMPLIED
+    return f"meshes of more than {MAX_RANKS_IMPLIED:,} ranks in all" if crowded else None
 
 
 @contextmanager
@@ -144,11 +153,11 @@ def decode(data: bytes, where: object) -> Manifest:
     with parsing(where):
         if not sound:
             raise ValueError(f"{FILE} fails its checksum")
-        if excess := _excess(data):
+        if excess := excess_of(data):
             raise ValueError(f"it has {excess}")
         doc = json.loads(data, parse_constant=_refuse_constant)
         generation = generation_of(doc["folder"])
-        if excess := _excess(b"", len(doc["arrays"])):
+        if excess := _crowd(doc["forms"]) or _too_many(len(doc["arrays"])):
             raise ValueError(f"it has {excess}")
         if (
             (doc["format"], doc["version"]) != ("statetree", VERSION)
@@ -159,6 +168,9 @@ def decode(data: bytes, where: object) -> Manifest:
             raise ValueError("its header is not one of format 1")
         forms = dict(enumerate(map(Form.from_json, doc["forms"])))
         arrays = [_entry(array, forms[array["form"]]) for array in doc["arrays"]]
+        keys = [entry.key for entry in arrays if entry.key]
+        if len(set(keys)) < len(keys):
+            raise ValueError("two arrays are stored under one key")
         head = doc["id"], float(doc["time"]), int(doc["ranks"]), generation, doc["layout"]
         return Manifest(*head, doc["metadata"], doc["run"], arrays, doc["tree"])
 

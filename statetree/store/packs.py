@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from ..tree.values import dumps
 from .folder import Damaged, Folder
+from .manifest import MAX_BYTES, excess_of
 
 T = TypeVar("T")
 
 PACK = 20 << 20
-_MAX_INDEX = 256 << 20
 
 
 def pack_name(rank: int, number: int) -> str:
@@ -62,7 +62,9 @@ class Index:
     def _load(self, writer: int) -> None:
         with self._lock:
             if writer not in self._writers:
-                data = self._folder.read(f"{self._prefix}/{index_name(writer)}", _MAX_INDEX)
+                data = self._folder.read(f"{self._prefix}/{index_name(writer)}", MAX_BYTES)
                 if data is None:
                     raise Damaged("is missing")
+                if excess := excess_of(data):
+                    raise Damaged(f"has {excess}")
                 self._writers[writer] = json.loads(data)

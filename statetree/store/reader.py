@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,12 @@ from ..arrays.lazy import InlineArray, LazyArray
 from ..arrays.pump import Job
 from ..arrays.source import Array, as_boxes, span_jobs
 from ..errors import CorruptError
-from ..sharding.box import Box, flat_span, ravel
+from ..sharding.box import Box, Shape, flat_span, ravel
 from ..sharding.spec import Spec
 from ..tree import codec
 from ..tree.nodes import walk
 from ..tree.paths import shown
-from ..tree.values import Doc, from_base64
+from ..tree.values import Doc, dumps, from_base64
 from . import manifest as manifests
 from . import metadata, objects, packs
 from .fetch import Fetch, runs
@@ -70,7 +71,13 @@ class Stored:
 
     def check_metadata(self, name: str, expected: Doc) -> None:
         """Raise `Damaged` unless the `zarr.json` at `name` says what the manifest implies."""
-        data = self.folder.read(f"{self.prefix}/{name}", 1 << 20)
+        key, saved = f"{self.prefix}/{name}", dumps(expected)
+        with suppress(Damaged):  # the usual case takes one request and no parsing
+            found = bytearray(len(saved))
+            self.folder.read_into(key, 0, [found], len(saved))
+            if found == saved:
+                return
+        data = self.folder.read(key, 1 << 20)
         if data is None:
             raise Damaged("is missing")
         try:
@@ -89,6 +96,18 @@ class StoredArray(LazyArray):
     def __init__(self, stored: Stored, entry: Entry) -> None:
         self.stored, self.entry = stored, entry
         self.spec, self.kind = entry.form.spec, entry.form.kind
+
+    @property
+    def chunks(self) -> Shape | None:
+        return None if self.entry.form.pieces else self.entry.form.chunk
+
+    @property
+    def threads(self) -> int:
+        return self.stored.folder.threads
+
+    def regions(self) -> list[Box]:
+        """The regions in which the array was saved."""
+        return list(self.entry.form.touching(self.entry.form.space))
 
     def read(self, box: Box, into: Array) -> None:
         pump.run(self.jobs(box, into))

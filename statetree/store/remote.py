@@ -1,13 +1,18 @@
 """A folder in S3 or Google Cloud Storage, through tensorstore."""
 
+import configparser
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..arrays import pump
-from .drivers import OutOfRange, open_driver, wait
+from .drivers import OutOfRange, Unsupported, open_driver, wait
 from .folder import Damaged, Folder
+
+_RETRIES = 10  # with the delays below, a request is given up after some 40 seconds
+_DELAYS = {"initial_delay": "100ms", "max_delay": "8s"}
 
 
 class RemoteFolder(Folder):
@@ -23,7 +28,7 @@ class RemoteFolder(Folder):
             )
         self._place = scheme, bucket
         self._prefix = "".join(part + "/" for part in parts)
-        self._root = root or open_driver(*_driver(scheme, bucket))
+        self._root = root or open_driver(*_driver(scheme, bucket), self.url)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFolder, (*self._place, self._prefix)
@@ -35,9 +40,8 @@ class RemoteFolder(Folder):
         import tensorstore
 
         start = self._prefix + prefix
-        span = tensorstore.KvStore.KeyRange(
-            start, start[:-1] + "0" if start else ""
-        )  # "0" follows "/"
+        stop = start[:-1] + "0" if start else ""  # "0" follows "/"
+        span = tensorstore.KvStore.KeyRange(start, stop)
         found = wait(lambda: self._root.list(span), f"list {self.url}/{prefix}")
         return sorted(key.decode()[len(self._prefix) :] for key in found)
 
@@ -53,13 +57,13 @@ class RemoteFolder(Folder):
         )
 
     def read(self, key: str, limit: int) -> bytes | None:
+        # tensorstore tells no object's size, so ask for the first byte that it must not have.
+        with suppress(OutOfRange):
+            if self._get(key, slice(limit, limit + 1)).state == "missing":
+                return None
+            raise Damaged(f"has more than the limit of {limit:,} bytes")
         found = self._get(key)
-        if found.state == "missing":
-            return None
-        data: bytes = found.value
-        if len(data) > limit:
-            raise Damaged(f"has {len(data):,} bytes, and the limit is {limit:,}")
-        return data
+        return None if found.state == "missing" else found.value
 
     def read_into(self, key: str, offset: int, buffers: Sequence[Any], total: int | None) -> None:
         size = sum(map(len, buffers))
@@ -83,15 +87,18 @@ class RemoteFolder(Folder):
         return None if found.state == "missing" else found.stamp.generation
 
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
-        if version is None:
-            absent = self._get(key, slice(0, 0))
-            if absent.state != "missing":
-                return False
-            version = absent.stamp.generation
-        stamp = wait(
-            lambda: self._root.write(self._prefix + key, data, if_equal=version),
-            f"write {self.url}/{key}",
-        )
+        # Looking first is all the guard there is where a store ignores or lacks conditions.
+        now = self._get(key, slice(0, 0))
+        if version != (None if now.state == "missing" else now.stamp.generation):
+            return False
+        try:
+            stamp = wait(
+                lambda: self._root.write(self._prefix + key, data, if_equal=now.stamp.generation),
+                f"write {self.url}/{key}",
+            )
+        except Unsupported:
+            self.write(key, data)
+            return True
         # A write whose answer was lost is tried again, and then fails on its own first try.
         return bool(stamp.generation) or self._get(key).value == data
 
@@ -106,11 +113,34 @@ class RemoteFolder(Folder):
 
 
 def _driver(scheme: str, bucket: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """tensorstore's spec and context. They come from the environment, never from a checkpoint."""
     if scheme == "gs":
-        return {"driver": "gcs", "bucket": bucket, "path": ""}, {}
-    spec = {"driver": "s3", "bucket": bucket, "path": ""}
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-        spec["endpoint"] = endpoint.rstrip("/")
-    if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
+        retries = {"max_retries": _RETRIES, **_DELAYS}
+        return {"driver": "gcs", "bucket": bucket}, {"gcs_request_retries": retries}
+    profile = _aws_profile()
+
+    def setting(name: str, *variables: str) -> str | None:
+        return next(filter(None, map(os.environ.get, variables)), profile.get(name))
+
+    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "use_conditional_write": True}
+    if endpoint := setting("endpoint_url", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
+        spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": "us-east-1"}
+    if region := setting("region", "AWS_REGION", "AWS_DEFAULT_REGION"):
         spec["aws_region"] = region
-    return spec, {}
+    attempts = setting("max_attempts", "AWS_MAX_ATTEMPTS") or ""
+    retries = {"max_retries": max(1, int(attempts) - 1) if attempts.isdecimal() else _RETRIES}
+    context: dict[str, Any] = {"s3_request_retries": retries | _DELAYS}
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        # The default chain would pick these too, after logging errors about absent files.
+        context["aws_credentials"] = {"type": "environment"}
+    return spec, context
+
+
+def _aws_profile() -> dict[str, str]:
+    """The chosen profile of AWS's config file, from which tensorstore takes only credentials."""
+    name = os.environ.get("AWS_PROFILE") or "default"
+    config = configparser.RawConfigParser(strict=False)
+    with suppress(configparser.Error, UnicodeError):
+        config.read(os.path.expanduser(os.environ.get("AWS_CONFIG_FILE") or "~/.aws/config"))
+    sections = [section for section in (f"profile {name}", name) if section in config]
+    return dict(config[sections[0]]) if sections else {}

@@ -7,23 +7,30 @@ from typing import Any
 from ..arrays.form import Write
 from ..arrays.pump import Job
 from ..arrays.source import Array, Source
+from ..sharding.box import Box
 from ..tree.values import Doc, dumps
 from . import metadata, objects, packs
 from .folder import Folder
 from .manifest import Manifest, folder_name
 
 
-def values(write: Write, source: Source) -> Array:
-    """What the object holds, from the array's source: a view, where the array is on the host."""
+def origin(write: Write, source: Source) -> tuple[Source, Box, bool]:
+    """Where the object's values are: a source, its region, and whether that is a flat range."""
     entry, region, tile, cell = write
     box = tile.grid.box(cell)
     if not entry.form.pieces:
-        return source.take(box)
+        return source, box, False
     part = tile.name[1:].partition("/")[2]
     if part:
         piece = next(source.coded(region))
-        return (piece.codes if part == "codes" else piece.scales).take(box)
-    return source.take(box.moved(region.offset), entry.form.flat)
+        return piece.codes if part == "codes" else piece.scales, box, False
+    return source, box.moved(region.offset), entry.form.flat
+
+
+def values(write: Write, source: Source) -> Array:
+    """What the object holds, from the array's source: a view, where the array is on the host."""
+    found, region, flat = origin(write, source)
+    return found.take(region, flat)
 
 
 def write_jobs(
@@ -45,7 +52,10 @@ def write_jobs(
     sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
 
     def encoded(i: int) -> list[Any]:
-        return objects.encode(take(i), writes[i].tile.grid, objects.seal(manifest.id, keys[i]))
+        # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
+        grid = writes[i].tile.grid
+        held = take(i).astype(grid.dtype, copy=False)
+        return objects.encode(held, grid, objects.seal(manifest.id, keys[i]))
 
     def store(name: str, numbers: list[int]) -> Job:
         def work() -> None:

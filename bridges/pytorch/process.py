@@ -1,18 +1,27 @@
 """What belongs to the process rather than to a tree: its ranks, its devices and its generators."""
 
+import os
+import weakref
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, cached_property, lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from statetree.arrays.source import Array
 from statetree.checkpoint.world import World
+
+from .tensors import from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSET = b"\0unset"
+
+# A connection to each job's store. It must not keep the store's server, and so its port, alive.
+_connections: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_connections.clear)
 
 
 def _connected(method: F) -> F:
@@ -29,8 +38,24 @@ def _connected(method: F) -> F:
 class TorchStore:
     """torch's key-value store, under a prefix for one group of ranks."""
 
-    def __init__(self, store: Any, prefix: str) -> None:
-        self._store, self._prefix = store, prefix
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._job = weakref.ref(dist.group.WORLD)
+        # Held so that a background save outlives `destroy_process_group`.
+        self._shared = dist.distributed_c10d._get_default_store()
+
+    @cached_property
+    def _store(self) -> Any:
+        """A connection of our own: torch blocks the shared one while it waits for other ranks."""
+        inner, job = self._shared, self._job()
+        while isinstance(inner, dist.PrefixStore):
+            inner = inner.underlying_store
+        if job is None or not isinstance(inner, dist.TCPStore):
+            return self._shared
+        if job not in _connections:
+            self._shared.check([self._prefix])  # fails if the host is gone, where `clone` waits
+            _connections[job] = self._shared.clone()
+        return _connections[job]
 
     @_connected
     def put(self, key: str, value: bytes) -> None:
@@ -71,9 +96,12 @@ def world(group: Any) -> World | None:
     ranks = tuple(
         range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
     )
-    name = blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
-    store = dist.distributed_c10d._get_default_store()
-    return World(dist.get_rank(), ranks, TorchStore(store, f"statetree/{name}/"))
+    return World(dist.get_rank(), ranks, TorchStore(_prefix(ranks)))
+
+
+@lru_cache(maxsize=16)
+def _prefix(ranks: tuple[int, ...]) -> str:
+    return f"statetree/{blake2b(repr(ranks).encode(), digest_size=8).hexdigest()}/"
 
 
 def _accelerator() -> Any:
@@ -89,6 +117,40 @@ def synchronize() -> None:
     """Finish the work queued by this thread: the threads that stage tensors use other streams."""
     if module := _accelerator():
         module.current_stream().synchronize()
+
+
+def is_cuda(data: object) -> bool:
+    return isinstance(data, torch.Tensor) and data.is_cuda
+
+
+def pin(memory: Array) -> Callable[[], None]:
+    """Lock host memory in place for the device's copies, and give the function that undoes it.
+
+    torch's own pinned allocator would round the size up to a power of two.
+    """
+    runtime, address = torch.cuda.cudart(), memory.ctypes.data
+    torch.cuda.check_error(runtime.cudaHostRegister(address, memory.nbytes, 1))  # 1: all devices
+    return lambda: torch.cuda.check_error(runtime.cudaHostUnregister(address))
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def copy_to_host(copies: Sequence[tuple[Array, torch.Tensor]]) -> None:
+    """Copy each CUDA tensor into its array, once the work queued by this thread has made it."""
+    streams = {tensor.device: _side_stream(tensor.device) for _, tensor in copies}
+    try:
+        for device, stream in streams.items():
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream), torch.no_grad():
+                for into, tensor in copies:
+                    if tensor.device == device:
+                        from_numpy(into).copy_(tensor, non_blocking=True)
+    finally:
+        for stream in streams.values():
+            stream.synchronize()
 
 
 def get_rng() -> dict[str, Any]:

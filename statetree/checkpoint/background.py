@@ -1,12 +1,16 @@
 """The one save that may be running in the background, and the error that nobody has looked at."""
 
 import atexit
+import logging
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
+
+log = logging.getLogger("statetree")
 
 
 class Pending(Future[None]):
@@ -24,12 +28,14 @@ class Pending(Future[None]):
         return error
 
 
-_current: list[tuple[threading.Thread, Pending]] = []
-os.register_at_fork(after_in_child=_current.clear)
+turn = threading.RLock()  # held from the call of a background save until its thread has started
+_thread: threading.Thread | None = None
+_future: Pending | None = None
 
 
-def start(work: Callable[[], None]) -> Pending:
+def start(work: Callable[[], None], what: str) -> Pending:
     """Run `work` on a thread that the interpreter waits for when it exits."""
+    global _thread, _future
     future = Pending()
     future.set_running_or_notify_cancel()
 
@@ -37,39 +43,66 @@ def start(work: Callable[[], None]) -> Pending:
         try:
             work()
         except BaseException as error:
+            log.error("%s failed: %s", what, error)  # now: the next save may be an hour away
             future.set_exception(error)
         else:
             future.set_result(None)
 
+    _watch_exit_of(os.getpid())
     thread = threading.Thread(target=run, name="statetree-save", daemon=False)
-    thread.start()
-    _current[:] = [(thread, future)]
+    try:
+        thread.start()
+    except RuntimeError:  # no more threads are to be had
+        run()
+    else:
+        _thread = thread
+        if not threading.main_thread().is_alive():  # an exit handler: nobody else will wait
+            thread.join()
+    _future = future
     return future
 
 
 def join() -> None:
     """Wait for the background save, if there is one."""
-    for thread, _ in _current:
-        if thread is not threading.current_thread():
-            thread.join()
+    if _thread not in (None, threading.current_thread()):
+        _thread.join()  # type: ignore[union-attr]
 
 
 def wait() -> None:
     """Wait for the background save, and raise its error if nobody has seen it."""
+    global _future
     join()
-    while _current:
-        _, future = _current.pop()
-        if not future.seen and (error := future.exception()):
-            error.add_note("This is the failure of an earlier background save.")
-            raise error
+    future, _future = _future, None
+    if future and not future.seen and (error := future.exception()):
+        error.add_note("This is the failure of an earlier background save.")
+        raise error
 
 
-@atexit.register
 def _report_at_exit() -> None:
     try:
         wait()
-    except BaseException:
+    except Exception:
         traceback.print_exc()
-        sys.stdout.flush()
-        sys.stderr.flush()
+        logging.shutdown()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
         os._exit(1)  # an exit handler has no other way to set the exit status
+
+
+@cache
+def _watch_exit_of(pid: int) -> None:
+    """A child that multiprocessing forked runs its own exit handlers only, not those of `atexit`."""
+    if "multiprocessing" in sys.modules:
+        from multiprocessing import parent_process, util
+
+        if parent_process():
+            util.Finalize(None, _report_at_exit, exitpriority=-1000)
+
+
+def _forget() -> None:
+    global turn, _thread, _future
+    turn, _thread, _future = threading.RLock(), None, None
+
+
+atexit.register(_report_at_exit)
+os.register_at_fork(after_in_child=_forget)

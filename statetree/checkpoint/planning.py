@@ -1,0 +1,52 @@
+"""The rounds in which the ranks agree on what a checkpoint holds, and on who writes each object."""
+
+from dataclasses import replace
+from functools import partial
+
+from ..plan import delta, replicas
+from ..plan.describe import Description
+from ..plan.merge import merge
+from ..plan.writes import choose_layout, deal
+from ..store import manifest
+from ..store.manifest import Manifest
+from ..tree.values import Doc
+from .call import Call
+
+
+def plan(call: Call, mine: Description, layout: str, memory: int) -> Manifest:
+    """A manifest that has no place in a folder yet. Only the leader's has the tree.
+
+    The leader shows its tree, and the ranks say where theirs differ. Storage is not touched.
+    """
+    ranks, leads = call.world.ranks, call.world.leads
+    drafts: list[Manifest] = []
+
+    def decide(messages: list[list[Doc]]) -> Doc:
+        tree, entries = merge(*delta.variants(mine.tree, mine.forms, messages, ranks), ranks)
+        deal(entries, memory)
+        chosen = choose_layout(entries) if layout == "auto" else layout
+        drafts.append(Manifest("0" * 32, 0.0, len(ranks), 0, chosen, None, None, entries, tree))
+        return _to_json(drafts[0]) if len(ranks) > 1 else None
+
+    base = call.agree((), lambda _: {"tree": mine.tree, "forms": list(mine.forms)})
+    nodes, leaves = ([], []) if leads else delta.diff(base["tree"], mine.tree)
+    forms = {name: mine.forms[name] for name in sorted(mine.forms.keys() - set(base["forms"]))}
+    answer = call.agree([[nodes, forms], leaves], decide)
+    draft = drafts[0] if leads else _from_json(answer)
+    if len(ranks) > 1:
+        sums = replicas.checksums(draft.arrays, mine.held, call.world.rank)
+        if not call.agree([replicas.digest(sums)], replicas.all_equal):
+            call.agree([sums], partial(replicas.refuse, ranks))
+    return draft
+
+
+def _to_json(draft: Manifest) -> Doc:
+    labels = [entry.label for entry in draft.arrays]
+    return {"manifest": manifest.encode(replace(draft, tree=None)).decode(), "labels": labels}
+
+
+def _from_json(doc: Doc) -> Manifest:
+    draft = manifest.decode(doc["manifest"].encode(), "the plan")
+    for entry, label in zip(draft.arrays, doc["labels"], strict=True):
+        entry.label = label
+    return draft

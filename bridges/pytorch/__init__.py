@@ -1,4 +1,4 @@
-"""What the core asks of PyTorch: its array kinds, its live objects, its ranks and its generators."""
+"""What the core asks of PyTorch: its array kinds, live objects, ranks and generators."""
 
 from typing import Any
 
@@ -8,21 +8,23 @@ from statetree.arrays.kinds import ArrayKind
 from statetree.live import Bridge
 from statetree.registry import in_place
 
-from . import fsdp1, modules, optimizers, sparse, subclasses, zero
+from . import fsdp1, loaders, modules, optimizers, sparse, subclasses, zero
 from .dtensors import DTENSOR, is_dtensor_type
+from .permuted import PERMUTED, PermutedShard
 from .process import get_rng, set_rng, synchronize, world
 from .tensors import TENSOR
 
 __all__ = ["BRIDGES", "KIND", "MAKERS", "get_rng", "kind_of", "set_rng", "synchronize", "world"]
 
 KIND = TENSOR
-MAKERS = {sparse.NAME: sparse.make}
+MAKERS = {sparse.NAME: sparse.make, subclasses.NAME: subclasses.make}
 
 # The first bridge that matches is used.
 BRIDGES = (
     *fsdp1.BRIDGES,
     *zero.BRIDGES,
     *subclasses.BRIDGES,
+    *loaders.BRIDGES,
     Bridge(sparse.is_sparse, lambda tensor, _: sparse.take_apart(tensor)),
     Bridge(
         lambda obj: isinstance(obj, torch.nn.Module), lambda m, _: modules.Module(m), is_model=True
@@ -37,5 +39,5 @@ BRIDGES = (
 
 def kind_of(cls: type[Any]) -> ArrayKind | None:
     if not issubclass(cls, torch.Tensor):
-        return None
+        return PERMUTED if cls is PermutedShard else None
     return DTENSOR if is_dtensor_type(cls) else TENSOR

@@ -1,3 +1,11 @@
+"""The bridges for FSDP1 and fairscale's FSDP. They gather nothing: each rank has flat ranges."""
+
 from statetree.live import Bridge
 
-BRIDGES: tuple[Bridge, ...] = ()
+from .flat_modules import FlatModule, is_flat_model
+from .flat_optimizers import FlatOptimizer, is_flat_optimizer
+
+BRIDGES = (
+    Bridge(is_flat_model, lambda module, _: FlatModule(module), is_model=True),
+    Bridge(is_flat_optimizer, FlatOptimizer),
+)

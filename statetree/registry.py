@@ -7,7 +7,8 @@ import dataclasses
 import enum
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from operator import attrgetter
@@ -120,6 +121,18 @@ _FALLBACKS = (
         ),
     ),
 )
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Around the imports of an integration: if one is missing, the error says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which is not installed: pip install 'statetree[{name}]'",
+            name=error.name,
+        ) from None
 
 
 def _frameworks() -> list[Any]:

@@ -1,0 +1,1 @@
+"""Checkpoints for training frameworks: the modules `lightning`, `fabric` and `accelerate`."""

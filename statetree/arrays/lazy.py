@@ -1,32 +1,50 @@
-"""Lazy leaves: sources that a person can index as they would a NumPy array."""
+"""Lazy leaves: sources that a person can use as they would a NumPy array, and edits of them.
 
-from bisect import bisect_left
-from collections.abc import Iterator
+Indexing and arithmetic give NumPy values. Inside the tree functions they give further lazy leaves
+instead, which compute just the boxes that are read from them: that is what makes surgery lazy.
+"""
+
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
 from functools import partial
-from itertools import pairwise, product
-from math import prod
-from operator import index as as_int
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ..sharding.box import Box, Shape, blocks
-from ..sharding.dtypes import DType
+from ..errors import StateTreeError
+from ..sharding.box import Box, Shape
+from ..sharding.dtypes import DType, as_dtype
 from ..sharding.spec import Spec
-from . import pump
-from .pump import BLOCK, Job
+from . import indexing
+from .pump import BLOCK
 from .source import Array, Source, copy
 
-_GAP = 1 << 20  # bytes worth reading through, rather than skipping with a second read
-LARGE = 256 << 20  # from this size on, a source is probed before memory is set aside for it
+if TYPE_CHECKING:
+    from .coding import CodedPiece
 
-Picks = range | Array  # rising indices on one axis
+LARGE = indexing.LARGE
+KEPT = 64 << 20  # bytes of computed leaves that one call of a tree function holds on to
+
+_deferring = ContextVar("deferring", default=False)
+
+# NumPy's methods that a lazy leaf offers too. They read the whole array.
+_METHODS = frozenset(
+    "all any argmax argmin clip flatten max mean min ravel reshape round squeeze std sum tobytes "
+    "tolist transpose var view".split()
+)
 
 
-class LazyArray(Source):
+class LazyArray(Source, NDArrayOperatorsMixin):
     """An array that is read only when indexed. Any NumPy index works, and gives NumPy values."""
 
     __slots__ = ()
+    __hash__ = object.__hash__
 
     @property
     def shape(self) -> Shape:
@@ -48,6 +66,20 @@ class LazyArray(Source):
     def nbytes(self) -> int:
         return self.spec.nbytes
 
+    def astype(self, dtype: Any) -> "LazyArray":
+        """A lazy leaf of these values in `dtype`: a name, or a NumPy, torch or JAX dtype."""
+        dtype = as_dtype(dtype)
+        return self if dtype == self.dtype else _Elementwise(partial(_cast, dtype), [self])
+
+    to = astype  # so that one function maps over tensors and lazy leaves alike
+
+    def quantized(self) -> "list[CodedPiece]":
+        """The pieces stored as low-bit codes, each with its `box`, `codes`, `scales` and `table`.
+
+        Empty for an array that is stored as plain values.
+        """
+        return list(self.coded(Box.whole(self.shape))) if self.size else []
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a 0-d array")
@@ -55,27 +87,45 @@ class LazyArray(Source):
 
     def __iter__(self) -> Iterator[Any]:
         step = max(1, BLOCK * len(self) // max(1, self.nbytes))
-        return (row for at in range(0, len(self), step) for row in self[at : at + step])
+        spans = (slice(at, at + step) for at in range(0, len(self), step))
+        return (row for span in spans for row in indexing.read(self, span))
 
     def __getitem__(self, key: Any) -> Any:
-        picks, rest = _split(key, self.shape)
-        shape = tuple(map(len, picks))
-        if prod(shape) * self.dtype.itemsize >= LARGE:
-            self.probe()
-        values = np.empty(shape, self.dtype)
-        if values.size:
-            pump.run(self._gather(picks, values))
-        return values[rest]
+        if _deferring.get() and _is_slicing(key) and (part := _Sliced(self, key)).ndim:
+            return part
+        return indexing.read(self, key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("A lazy array cannot be had without reading it into a copy.")
-        return np.asarray(self[...], dtype)
+        return np.asarray(indexing.read(self, ...), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        written = operands[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(array, LazyArray) for array in written):
+            raise TypeError("A lazy array is read-only; np.asarray(leaf) gives a copy to change.")
+        is_elementwise = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
+        if is_elementwise and options.keys() <= {"dtype"} and _can_defer(operands):
+            return _Elementwise(partial(ufunc, **options), operands)
+        options = dict(zip(options, _loaded(options.values()), strict=True))
+        return getattr(ufunc, method)(*_loaded(operands), **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.concatenate and options.keys() <= {"axis"} and len(args) < 3:
+            axis = args[1] if len(args) > 1 else options.get("axis", 0)
+            if axis is not None and isinstance(args[0], list | tuple) and _can_defer(args[0]):
+                return _Joined(args[0], axis)
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHODS:
+            raise AttributeError(f"A lazy array has no {name!r}; np.asarray(leaf) reads it.")
+        return lambda *args, **options: getattr(np.asarray(self), name)(*args, **options)
 
     def item(self) -> Any:
         if self.size != 1:
             raise ValueError(f"Only an array of one element is a single number, not {self.spec}.")
-        return self[...].item()
+        return np.asarray(self).item()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -86,36 +136,24 @@ class LazyArray(Source):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __dask_tokenize__(self) -> str:
+        return uuid.uuid4().hex  # dask would otherwise pickle the whole checkpoint for a name
+
+    def _mapper_(self) -> "_Mapper":
+        """How the tree functions call a function on lazy leaves."""
+        return _Mapper()
+
     def __repr__(self) -> str:
         return f"<lazy {self.spec}>"
 
-    def _gather(self, picks: list[Picks], values: Array) -> Iterator[Job]:
-        strides = [prod(self.shape[a + 1 :]) * self.dtype.itemsize for a in range(self.ndim)]
-        for spans in product(*map(_clusters, picks, strides)):
-            near = [axis[span] for axis, span in zip(picks, spans, strict=True)]
-            box = Box(tuple(int(p[0]) for p in near), tuple(int(p[-1] - p[0]) + 1 for p in near))
-            into = values[(*spans, ...)]
-            if box.shape == into.shape:
-                yield from self.jobs(box, into)
-                continue
-            for block in blocks(box, BLOCK // self.dtype.itemsize):
-                yield Job(2 * BLOCK, partial(self._sift, block, near, into))
+    def _repr_html_(self) -> str:
+        from ..view.drawing import spec_html
 
-    def _sift(self, block: Box, picks: list[Picks], into: Array) -> None:
-        spans = [
-            slice(bisect_left(axis, start), bisect_left(axis, stop))
-            for axis, start, stop in zip(picks, block.offset, block.stop, strict=True)
-        ]
-        inside = [
-            np.asarray(p[s], np.intp) - o
-            for p, s, o in zip(picks, spans, block.offset, strict=True)
-        ]
-        if all(map(len, inside)):
-            into[tuple(spans)] = self.take(block)[np.ix_(*inside)]
+        return spec_html(self.spec, repr(self))
 
 
 class InlineArray(LazyArray):
-    """A lazy leaf whose few values are already in memory."""
+    """A lazy leaf whose values are already in memory."""
 
     __slots__ = ("kind", "spec", "values")
 
@@ -129,59 +167,190 @@ class InlineArray(LazyArray):
         return f"<lazy {self.spec}{'' if self.shape else f' {self.values}'}>"
 
 
-def _clusters(picks: Picks, stride: int) -> list[slice]:
-    """Cut `picks` wherever the next one is too far off to read through to it."""
-    if isinstance(picks, range):
-        far = (picks.step - 1) * stride > _GAP
-        cuts = list(range(1, len(picks))) if far else []
-    else:
-        cuts = (np.flatnonzero(np.diff(picks) - 1 > _GAP // stride) + 1).tolist()
-    return [slice(a, b) for a, b in pairwise([0, *cuts, len(picks)])]
+class _Elementwise(LazyArray):
+    """`function` of operands that broadcast against each other."""
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        self._function = function
+        self._operands = [_inline(x) if isinstance(x, np.ndarray) else x for x in operands]
+        arrays = [x for x in self._operands if isinstance(x, LazyArray)]
+        empty = [np.empty(0, x.dtype) if isinstance(x, LazyArray) else x for x in self._operands]
+        self.spec = Spec(np.broadcast_shapes(*(x.shape for x in arrays)), function(*empty).dtype)
+        self.kind = _kind(operands)
+
+    def read(self, box: Box, into: Array) -> None:
+        def part(x: LazyArray) -> Array:
+            lead = self.ndim - x.ndim
+            sides = zip(x.shape, box.offset[lead:], box.shape[lead:], strict=True)
+            spans = [(0, 1) if length == 1 else (at, n) for length, at, n in sides]
+            return x.take(Box(tuple(at for at, _ in spans), tuple(n for _, n in spans)))
+
+        operands = [part(x) if isinstance(x, LazyArray) else x for x in self._operands]
+        copy(into, np.asarray(self._function(*operands)))
 
 
-def _split(key: Any, shape: Shape) -> tuple[list[Picks], tuple[Any, ...]]:
-    """The indices that `key` needs on each axis, and the index to apply to just those."""
-    items = [_as_index(item) for item in (key if isinstance(key, tuple) else (key,))]
-    # NumPy itself judges the index, on an array that takes no memory.
-    chosen = np.broadcast_to(np.empty((), []), shape)[tuple(items)]
-    flat: list[Any] = []
-    for item in items:
-        is_mask = isinstance(item, np.ndarray) and item.dtype == bool and item.ndim
-        flat += np.nonzero(item) if is_mask else [item]
+class _Sliced(LazyArray):
+    """`source[key]`, for a key of integers, slices, `...` and None."""
 
-    def takes_axis(item: Any) -> bool:
-        return not (item is None or item is ... or getattr(item, "dtype", None) == np.bool_)
+    def __init__(self, source: LazyArray, key: Any) -> None:
+        self._source, self.kind = source, source.kind
+        self._picks, rest = indexing.split(key, source.shape)
+        hollow = np.broadcast_to(np.empty((), []), tuple(map(len, self._picks)))
+        self.spec = Spec(np.shape(hollow[rest]), source.dtype)
+        free = [slice(None)] * (source.ndim - sum(isinstance(i, int | slice) for i in rest))
+        at = rest.index(...) if ... in rest else len(rest)
+        self._items = [*rest[:at], *free, *rest[at + 1 :]]
 
-    free = len(shape) - sum(map(takes_axis, flat))
-    picks: list[Picks] = []
-    rest = []
-    for item in flat:
-        if item is ...:
-            picks += map(range, shape[len(picks) : len(picks) + free])
-        elif isinstance(item, slice):
-            wanted = range(shape[len(picks)])[item]
-            picks.append(wanted if wanted.step > 0 else wanted[::-1])
-            item = slice(None, None, 1 if wanted.step > 0 else -1)
-        elif isinstance(item, int):
-            at = item % shape[len(picks)]
-            picks.append(range(at, at + 1))
-            item = 0
-        elif takes_axis(item):
-            needed, where = np.unique(item % max(1, shape[len(picks)]), return_inverse=True)
-            picks.append(needed if np.size(chosen) or shape[len(picks)] else range(0))
-            item = where.reshape(item.shape)
-        rest.append(item)
-    return [*picks, *map(range, shape[len(picks) :])], tuple(rest)
+    def read(self, box: Box, into: Array) -> None:
+        spans, axes = map(slice, box.offset, box.stop), iter(self._picks)
+        picks = []
+        for item in self._items:
+            if isinstance(item, slice):
+                picks.append(next(axes)[item][next(spans)][item])
+            elif item is None:
+                next(spans)
+            else:
+                picks.append(next(axes))
+        copy(into, indexing.gather(self._source, picks)[tuple(self._items)])
 
 
-def _as_index(item: Any) -> Any:
-    if item is None or item is ... or isinstance(item, slice):
-        return item
-    if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return as_int(item)
-    array = np.asarray(item)
-    if array.dtype.kind in "iu" or (not array.size and not isinstance(item, np.ndarray)):
-        return array.astype(np.intp)
-    if array.dtype != bool:
-        raise IndexError(f"An array is indexed by integers, slices and masks, not by {item!r}.")
-    return array
+class _Joined(LazyArray):
+    """`np.concatenate(parts, axis)`."""
+
+    def __init__(self, parts: Sequence[Any], axis: int) -> None:
+        arrays = [x if isinstance(x, LazyArray) else _inline(x) for x in parts]
+        axis = normalize_axis_index(axis, arrays[0].ndim)
+        # NumPy itself judges the shapes and finds the dtype, on arrays that take no memory.
+        hollow = [
+            np.empty([0 if a == axis else n for a, n in enumerate(x.shape)], x.dtype)
+            for x in arrays
+        ]
+        joined = np.concatenate(hollow, axis)
+        offset, self._parts = [0] * joined.ndim, []
+        for array in arrays:
+            self._parts.append((Box(tuple(offset), array.shape), array))
+            offset[axis] += array.shape[axis]
+        self.spec = Spec(tuple(map(max, offset, joined.shape)), joined.dtype)
+        self.kind = _kind(parts)
+
+    def read(self, box: Box, into: Array) -> None:
+        for place, array in self._parts:
+            if both := box.intersect(place):
+                values = array.take(both.within(place))
+                copy(into[both.index(box)], _cast(self.dtype, values))
+
+
+class _Recomputed(LazyArray):
+    """A result that was let go of, to bound memory, and is computed again when it is read."""
+
+    def __init__(self, values: Array, kind: str, again: Callable[[], Array]) -> None:
+        self.spec, self.kind, self._again = Spec(values.shape, values.dtype), kind, again
+
+    def read(self, box: Box, into: Array) -> None:
+        copy(into, self._again()[box.index(Box.whole(self.shape))])
+
+
+class _Mapper:
+    """Applies a function to lazy leaves, for one call of a tree function.
+
+    A function that reads its leaves gives NumPy arrays. The first `KEPT` bytes of those are held,
+    and the others computed again when they are read, a leaf at a time.
+    """
+
+    def __init__(self) -> None:
+        self._kept = 0
+        self._repeats: bool | None = None  # whether the function gives the same values again
+        self._recent: OrderedDict[Any, Array] = OrderedDict()
+        self._computing = threading.RLock()
+
+    def __call__(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        compute = partial(_call_deferring, function, leaves)
+        result = compute()
+        if isinstance(result, np.generic) and all(np.ndim(leaf) == 0 for leaf in leaves):
+            result = np.asarray(result)
+        if type(result) is not np.ndarray or not _is_storable(result):
+            return result
+        if self._kept >= KEPT and result.nbytes > 1024:
+            expected = _fingerprint(result)
+            if self._repeats is None:
+                self._repeats = _fingerprint(compute()) == expected
+            if self._repeats:
+                return _Recomputed(result, _kind(leaves), partial(self._again, compute, expected))
+        self._kept += result.nbytes
+        return _inline(result, _kind(leaves))
+
+    def _again(self, compute: Callable[[], Array], expected: Any) -> Array:
+        with self._computing:
+            if compute not in self._recent:
+                if len(self._recent) > 1:  # a thread may still be at the end of the last leaf
+                    self._recent.popitem(last=False)
+                values = compute()
+                if _fingerprint(values) != expected:
+                    raise StateTreeError(
+                        "A function that was mapped over lazy leaves gave other values when it was "
+                        "run again. Seed its randomness for each leaf, or map it over load(source)."
+                    )
+                self._recent[compute] = values
+            return self._recent[compute]
+
+
+def _call_deferring(function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+    context = copy_context()
+    context.run(_deferring.set, True)
+    try:
+        return context.run(function, *leaves)
+    except (AttributeError, TypeError):
+        # It needs real arrays: to write to them, say, or to hand them to torch.
+        return function(*_loaded(leaves))
+
+
+def _can_defer(operands: Sequence[Any]) -> bool:
+    return _deferring.get() and all(
+        isinstance(x, LazyArray | np.generic | int | float | complex)
+        or (type(x) is np.ndarray and _is_storable(x))
+        for x in operands
+    )
+
+
+def _is_storable(values: Array) -> bool:
+    try:
+        return bool(as_dtype(values.dtype) == values.dtype)
+    except TypeError:
+        return False
+
+
+def _is_slicing(key: Any) -> bool:
+    """Whether `key` is a basic index, but not `[...]` or `[:]`, which ask for the values."""
+    items = key if isinstance(key, tuple) else (key,)
+    return all(
+        item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)
+        for item in items
+    ) and any(item is not ... and item != slice(None) for item in items)
+
+
+def _loaded(operands: Any) -> list[Any]:
+    return [np.asarray(x) if isinstance(x, LazyArray) else x for x in operands]
+
+
+def _kind(operands: Sequence[Any]) -> str:
+    return next(x.kind for x in operands if isinstance(x, LazyArray))
+
+
+def _inline(values: Any, kind: str = "numpy") -> InlineArray:
+    """A leaf over a copy: the caller may change its array, and a view would hold all its base."""
+    values = np.array(values)
+    return InlineArray(Spec(values.shape, values.dtype), kind, values)
+
+
+def _cast(dtype: DType, values: Array) -> Array:
+    if values.dtype == dtype:
+        return values
+    result = np.empty(values.shape, dtype)
+    copy(result, values)
+    return result
+
+
+def _fingerprint(values: Any) -> tuple[Any, ...]:
+    values = np.asarray(values)
+    data: Any = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    return values.shape, values.dtype, crc32c(data)

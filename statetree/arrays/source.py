@@ -29,6 +29,16 @@ class Source(ABC):
     spec: Spec
     kind: str = "numpy"
 
+    @property
+    def chunks(self) -> Shape | None:
+        """The cell of a regular grid whose cells are read whole, if there is one."""
+        return None
+
+    @property
+    def threads(self) -> int:
+        """How many reads are worth having under way at once."""
+        return pump.THREADS
+
     @abstractmethod
     def read(self, box: Box, into: Array) -> None:
         """Write the non-empty `box` into `into`, which may have any strides and another dtype.
@@ -57,6 +67,10 @@ class Source(ABC):
         """The low-bit pieces that touch `box`."""
         return iter(())
 
+    def regions(self) -> list[Box]:
+        """The pieces in which an array that has low-bit ones is stored, plain ones too."""
+        return [Box.whole(self.spec.shape)]
+
     def probe(self) -> None:  # noqa: B027
         """Raise, cheaply, if the data cannot back the shape. Called before a large allocation."""
 
@@ -72,15 +86,8 @@ def as_boxes(region: Box, data: Any, shape: Shape, flat: bool) -> Iterator[tuple
 
 def copy(into: Array, values: Array) -> None:
     with np.errstate(all="ignore"):
-        if (
-            into.dtype != values.dtype
-            and values.dtype.itemsize < 4
-            and "V"
-            in (
-                into.dtype.kind,
-                values.dtype.kind,
-            )
-        ):
+        kinds = into.dtype.kind, values.dtype.kind
+        if into.dtype != values.dtype and values.dtype.itemsize < 4 and "V" in kinds:
             values = values.astype(np.float32)  # not every pair of small floats has a cast
         np.copyto(into, values, casting="unsafe")
 

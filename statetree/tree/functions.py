@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard
-from .names import drop_orphans, rekey, rename_parameters
-from .nodes import Children, children, descend, is_keyed, rebuild, unwrap
+from .names import drop_orphans, follow_casts, is_optimizer, links, rekey, rename_parameters
+from .nodes import Children, children, descend, is_keyed, rebuild, unwrap, walk
 from .paths import Globs, Path, Selection, shown, text
-from .states import OptimizerState
 
 _UNSET: Any = object()
 
@@ -21,24 +23,48 @@ def _zip(fn: Callable[..., Any], trees: list[Any], path: Path = (), above: Any =
     if below is None:
         return fn(path, first, *rest)
     others = [children(tree) for tree in rest]
-    for other in others:
+    for tree, other in zip(rest, others, strict=True):
         if other is None or other.keys() != below.keys():
-            odd = "a leaf" if other is None else sorted(map(repr, other.keys() ^ below.keys()))
+            keys = ["a leaf"] if other is None else sorted(repr(k) for k in other.keys() ^ below)
+            odd = ", ".join(keys[:10]) + ", ..." * (len(keys) > 10)
             raise ValueError(f"The trees differ in structure at {shown(path)}: only one has {odd}.")
+        if isinstance(first, ByRank) and first.which != getattr(tree, "which", first.which):
+            raise ValueError(f"The trees differ at {shown(path)} in which ranks share a value.")
     above = descend(first, path, above)
     new = {
         key: _zip(fn, [child, *(other[key] for other in others if other)], (*path, key), above)
         for key, child in below.items()
     }
-    return rebuild(first, new)
+    return follow_casts(first, rebuild(first, new))
 
 
-def _apply(fn: Callable[..., Any], leaves: tuple[Any, ...]) -> Any:
-    result = fn(*(leaf.data if isinstance(leaf, Shard) else leaf for leaf in leaves))
-    first = leaves[0]
-    if isinstance(first, Shard) and hasattr(result, "shape") and hasattr(result, "dtype"):
-        return first.with_data(result)
-    return result
+class _Applier:
+    """Calls functions on leaves, for the length of one tree function."""
+
+    def __init__(self) -> None:
+        self._tied: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._mapper: Any = None
+
+    def __call__(self, fn: Callable[..., Any], leaves: tuple[Any, ...]) -> Any:
+        first, data = leaves[0], [x.data if isinstance(x, Shard) else x for x in leaves]
+        if isinstance(first, Shard):
+            result = fn(*data)
+            is_array = hasattr(result, "dtype") and not isinstance(result, np.generic)
+            return first.with_data(result) if is_array else result
+        for leaf in leaves:
+            if hasattr(type(leaf), "_mapper_"):  # a lazy leaf knows how to keep the result lazy
+                self._mapper = self._mapper or leaf._mapper_()
+                return self._mapper(fn, data)
+        return fn(*data)
+
+    def once(self, fn: Callable[..., Any], leaves: tuple[Any, ...]) -> Any:
+        """The same, but tied arrays give one result."""
+        if not hasattr(leaves[0], "shape"):
+            return self(fn, leaves)
+        key = tuple(id(x) for x in leaves)
+        if key not in self._tied:
+            self._tied[key] = leaves, self(fn, leaves)  # holding the leaves keeps their ids theirs
+        return self._tied[key][1]
 
 
 def map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
@@ -47,22 +73,15 @@ def map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     `fn` sees a `Shard`'s data, and its result keeps the shard's place. Tied arrays are mapped
     once and stay tied.
 
+    On lazy leaves the result is lazy. Casts, slices, arithmetic and `np.concatenate` read nothing
+    until it is used. Any other `fn` reads a leaf at a time, and may be run again when the result
+    is read, so it should give the same values each time.
+
     >>> map(lambda a, b: a + b, {"x": 1, "y": [2, None]}, {"x": 10, "y": [20, None]})
     {'x': 11, 'y': [22, None]}
     """
-    tied: dict[tuple[int, ...], tuple[Any, Any]] = {}
-
-    def leaf(path: Path, *leaves: Any) -> Any:
-        if leaves[0] is None:
-            return None
-        if not hasattr(leaves[0], "shape"):
-            return _apply(fn, leaves)
-        key = tuple(id(x) for x in leaves)
-        if key not in tied:
-            tied[key] = leaves, _apply(fn, leaves)  # holding the leaves keeps their ids theirs
-        return tied[key][1]
-
-    return _zip(leaf, [tree, *rest])
+    apply = _Applier()
+    return _zip(lambda _, *xs: None if xs[0] is None else apply.once(fn, xs), [tree, *rest])
 
 
 def map_with_path(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
@@ -71,9 +90,10 @@ def map_with_path(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     >>> map_with_path(lambda path, x: path, {"a": [1, 2]})
     {'a': ['a/0', 'a/1']}
     """
+    apply = _Applier()
 
     def leaf(path: Path, *leaves: Any) -> Any:
-        return None if leaves[0] is None else _apply(lambda *xs: fn(text(path), *xs), leaves)
+        return None if leaves[0] is None else apply(partial(fn, text(path)), leaves)
 
     return _zip(leaf, [tree, *rest])
 
@@ -87,21 +107,16 @@ def partition(tree: Any, where: Globs | Callable[[Any], bool]) -> tuple[Any, Any
     ({'a': 1, 'b': None}, {'a': None, 'b': 2})
     """
     selection = Selection(None if callable(where) else where)
-
-    def picked(path: Path, leaf: Any) -> bool:
-        return path in selection and leaf is not None and (not callable(where) or where(leaf))
-
-    marked = _zip(lambda path, leaf: _Marked(leaf, picked(path, leaf)), [tree])
-    _require_used(selection)
+    picked = {
+        path
+        for path, leaf in walk(tree)
+        if path in selection and leaf is not None and (not callable(where) or where(leaf))
+    }
+    require_used(selection)
     return (
-        _zip(lambda _, m: m.leaf if m.picked else None, [marked]),
-        _zip(lambda _, m: None if m.picked else m.leaf, [marked]),
+        _zip(lambda path, leaf: leaf if path in picked else None, [tree]),
+        _zip(lambda path, leaf: None if path in picked else leaf, [tree]),
     )
-
-
-class _Marked:
-    def __init__(self, leaf: Any, picked: bool) -> None:
-        self.leaf, self.picked = leaf, picked
 
 
 def combine(tree: Any, *rest: Any) -> Any:
@@ -118,6 +133,8 @@ def at(
 ) -> Any:
     """Replace each leaf or subtree whose path matches `where`: by `value`, or by `apply(old)`.
 
+    `apply` treats shards, tied arrays and lazy leaves as `map` does.
+
     >>> at({"a": {"b": 1}, "c": 2}, "a/b", 5)
     {'a': {'b': 5}, 'c': 2}
     >>> at({"a": {"b": 1}, "c": 2}, "c", apply=lambda x: -x)
@@ -125,20 +142,21 @@ def at(
     """
     if (value is _UNSET) == (apply is None) or where is None:
         raise TypeError("at takes a path or globs, and either a value or apply=.")
-    selection = Selection(where)
+    selection, applier = Selection(where), _Applier()
 
     def visit(node: Any, path: Path, above: tuple[int, ...]) -> Any:
         node = unwrap(node)
         if path in selection:
-            return value if apply is None else _apply(apply, (node,))
+            return value if apply is None else applier.once(apply, (node,))
         below = children(node)
         if below is None:
             return node
         above = descend(node, path, above)
-        return rebuild(node, {k: visit(v, (*path, k), above) for k, v in below.items()})
+        new = {key: visit(child, (*path, key), above) for key, child in below.items()}
+        return follow_casts(node, rebuild(node, new))
 
     result = visit(tree, (), ())
-    _require_used(selection)
+    require_used(selection)
     return result
 
 
@@ -146,7 +164,7 @@ def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
     """The part of `tree` whose paths match `only` and not `skip`.
 
     Dicts lose the other keys; lists and dataclasses keep `None` in their place. A parameter that
-    is dropped from a model takes its optimizer state with it.
+    is dropped takes its optimizer state with it, unless all of that optimizer's are dropped.
 
     >>> select({"a": {"x": 1, "y": 2}, "b": 3}, "a", skip="*y")
     {'a': {'x': 1}}
@@ -167,8 +185,24 @@ def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
         return rebuild(node, {k: None if v is _UNSET else v for k, v in new.items()})
 
     result = visit(tree, (), ())
-    _require_used(selection)
+    require_used(selection)
     return None if result is _UNSET else drop_orphans(tree, result)
+
+
+def glob(tree: Any, only: Globs = None, *, skip: Globs = None) -> dict[str, Any]:
+    """The leaves whose paths match `only` and not `skip`, by path.
+
+    >>> glob({"net": {"fc.weight": 1, "fc.bias": 2}}, "*.bias")
+    {'net/fc.bias': 2}
+    """
+    selection, found = Selection(only, skip), {}
+    for path, leaf in walk(tree, lambda node: isinstance(node, ByRank)):
+        if path in selection and leaf is not None:
+            if text(path) in found:
+                raise ValueError(f"Two leaves have the path {text(path)}; reach them by key.")
+            found[text(path)] = leaf
+    require_used(selection)
+    return found
 
 
 def rename(
@@ -183,7 +217,7 @@ def rename(
     """
     if isinstance(pattern, str) == (new is None):
         raise TypeError("rename takes a pattern and its replacement, a dict, or a function.")
-    changed = set()
+    changed, linked = set(), links(tree)
 
     def renamed(key: Hashable) -> Hashable:
         if not isinstance(key, str):
@@ -192,6 +226,8 @@ def rename(
             name = re.sub(pattern, new or "", key)
         else:
             name = pattern(key) if callable(pattern) else pattern.get(key, key)
+        if not isinstance(name, str):
+            raise TypeError(f"The new name of {key!r} must be a str, got {name!r}.")
         if name != key:
             changed.add(key)
         return name
@@ -201,8 +237,8 @@ def rename(
         below = children(node)
         if below is None:
             return node
-        if isinstance(node, OptimizerState):
-            return rename_parameters(node, renamed)
+        if is_optimizer(node):
+            return rename_parameters(node, renamed, linked[path], path)
         above = descend(node, path, above)
         result: Children = {k: visit(v, (*path, k), above) for k, v in below.items()}
         if not is_keyed(node):
@@ -216,10 +252,12 @@ def rename(
         else []
     )
     if unused or (isinstance(pattern, str) and not changed):
-        raise ValueError(f"{unused or pattern!r} renames no key of the tree.")
+        hint = " It is tried on each key, not on whole paths." * ("/" in str(unused or pattern))
+        raise ValueError(f"{unused or pattern!r} renames no key of the tree.{hint}")
     return result
 
 
-def _require_used(selection: Selection) -> None:
-    if unused := [glob for glob in selection.globs if glob not in selection.used]:
-        raise ValueError(f"{', '.join(repr(glob) for glob in unused)} matches no path of the tree.")
+def require_used(selection: Selection) -> None:
+    """Raise if a glob has matched nothing: it is most likely mistyped."""
+    if unused := [repr(g) for g in selection.globs if g not in selection.used]:
+        raise ValueError(f"{', '.join(unused)} matches no path of the tree.")

@@ -1,59 +1,277 @@
-"""The plain-text form of a tree, used as the repr of typed nodes."""
+"""A summary of a tree that reads no array data: its rows, and their plain-text form."""
 
+import re
 import reprlib
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from math import prod
 from typing import Any
 
+import numpy as np
+
+from ..sharding.ranks import ByRank
+from ..sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
 from ..sharding.spec import Shard, Spec
-from .nodes import children, unwrap
-from .states import State
+from .nodes import Root, children, descend, unwrap
+from .paths import Path, size_text, text
+from .states import Group, State
 
-_WIDTH = 12  # children shown of one node
 _LINES = 80
+_LONGEST = 160  # characters shown of a name or a value
+_DOTS = 8  # levels that one name is split into
+_NUMBERED = re.compile(r"(\D*)\d{1,9}", re.ASCII)
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = _LONGEST
 
 
-def outline(tree: Any, title: str | None = None) -> str:
-    """A few lines that show a tree's keys and its arrays' shapes, and read no array data."""
-    lines = list(islice(_lines(unwrap(tree), "  "), _LINES + 1))
-    if len(lines) > _LINES:
-        lines[-1] = "  ..."
-    return "\n".join([title or type(tree).__name__, *lines])
+@dataclass(slots=True)
+class Row:
+    """A leaf, a node, or the names that share a dotted prefix. Its texts are safe to print.
+
+    `label` is the part of the key that the rows above do not show. Rows that are alike but for
+    their labels have one `look`. A row that stands for `repeats` of those shows the first.
+    """
+
+    label: str
+    key: str
+    detail: str = ""
+    sharding: str = ""
+    nbytes: int = 0
+    arrays: int = 0
+    below: list["Row"] = field(default_factory=list)
+    is_prefix: bool = False
+    repeats: int = 1
+    hidden: int = 0  # rows left out of `below`
+    look: int = 0
 
 
 def printable(name: object) -> str:
     """`name` as text that cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
+    name = str(name)
+    if name.isprintable():
+        return name
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
 
 
 def describe(leaf: Any) -> str:
     """One short line for a leaf."""
     if isinstance(leaf, Shard | Spec):
-        return repr(leaf)
+        return printable(repr(leaf))
     if _is_array(leaf):
-        return f"{str(leaf.dtype).removeprefix('torch.')}[{', '.join(map(str, leaf.shape))}]"
-    return reprlib.repr(leaf)
+        return f"{_dtype_name(leaf.dtype)}[{', '.join(map(str, leaf.shape))}]"
+    try:
+        return _shortened(_SHORT.repr(leaf))
+    except ValueError:  # Python refuses to write out an int of thousands of digits
+        return f"<a large {type(leaf).__name__}>"
+
+
+def sharding_text(sharding: Sharding | None) -> str:
+    """A sharding in a few words."""
+    if isinstance(sharding, BoxSharding):
+        return f"{'flat ranges' if sharding.flat else 'boxes'} on {len(sharding.by_rank)} ranks"
+    if not isinstance(sharding, NamedSharding | FlatSharding):
+        return ""
+    how = "flat" if isinstance(sharding, FlatSharding) else sharding.partition or "replicated"
+    axes = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+    return _shortened(f"{how} over {axes}")
+
+
+def summarize(tree: Any, most: int | None, nest: bool = True) -> Row:
+    """The tree as at most `most` rows, with names grouped by their dots if `nest`.
+
+    Repeated layers are folded, and tied arrays are counted once.
+    """
+    seen: dict[int, tuple[Path, Any]] = {}  # holding an array keeps its id its own
+
+    def visit(node: Any, path: Path, above: tuple[int, ...]) -> Row:
+        node = unwrap(node)
+        if _is_array(node):
+            first, _ = seen.setdefault(id(node), (path, node))
+            return _array_row(node, None if first is path else first)
+        below = _children(node)
+        if not below:
+            return _finished(Row("", "", "{}" if isinstance(node, State) else describe(node)))
+        above = descend(node, path, above)
+        entries = []
+        for key, child in below.items():
+            row = visit(child, (*path, key), above)
+            row.key = _shortened(key if isinstance(key, str) and key else describe(key))
+            entries.append((row.key.split(".", _DOTS) if isinstance(key, str) else [row.key], row))
+        return _parent(Row("", "", _kind(node)), _grouped(entries, "", nest))
+
+    root = visit(tree, (), ())
+    if isinstance(tree, Root) and (metadata := getattr(tree, "metadata", None)):
+        facts = replace(visit(metadata, (), ()), label="(metadata)", key="(metadata)")
+        root.below.insert(0, facts)
+    if most is not None:
+        _prune(root, most)
+    return root
+
+
+def heading(tree: Any, root: Row) -> str:
+    """What the tree is, and how large."""
+    name = type(tree).__name__
+    if isinstance(tree, Root):
+        name = printable(f"{name} {getattr(tree, 'path', '')!r}")
+    return f"{name}: {root.arrays:,} array{'s' * (root.arrays != 1)}, {size_text(root.nbytes)}"
+
+
+def outline(tree: Any, title: str | None = None, most: int | None = _LINES) -> str:
+    """A line for each key, with its array's shape, size and sharding or its plain value."""
+    root = summarize(tree, most, nest=False)
+    lines = list(_lines(root, "  "))
+    if not children(tree):
+        lines.append(("  " + root.detail, "", "", root.sharding))
+    names = min(56, max((len(name) for name, *_ in lines), default=0))
+    details = min(32, max((len(detail) for _, detail, size, _ in lines if size), default=0))
+    body = (f"{a:{names}}  {b:{details}}  {c:>7}  {d}".rstrip() for a, b, c, d in lines)
+    return "\n".join([title or heading(tree, root), *body])
+
+
+def _lines(parent: Row, indent: str) -> Iterator[tuple[str, str, str, str]]:
+    for row in parent.below:
+        size = size_text(row.nbytes) if row.arrays else ""
+        yield indent + row.key, row.detail or "..." * (row.hidden > 0), size, row.sharding
+        if row.below:
+            yield from _lines(row, indent + "  ")
+    if parent.hidden:
+        yield f"{indent}... and {parent.hidden:,} more", "", "", ""
 
 
 def _is_array(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not hasattr(leaf, "is_integer")
+    if type(leaf) in (dict, Group) or isinstance(leaf, np.generic | type):
+        return False
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
-def _lines(node: Any, indent: str) -> Iterator[str]:
+@lru_cache(maxsize=256)
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _shortened(name: str) -> str:
+    if len(name) > _LONGEST:
+        name = f"{name[: _LONGEST - 23]}...{name[-20:]}"
+    return printable(name)
+
+
+def _kind(node: Any) -> str:
+    if isinstance(node, ByRank):
+        return f"by rank, of {len(node)}"
+    name = getattr(node, "meta", {}).get("class") if isinstance(node, State) else None
+    name = name or type(node).__name__
+    return "" if name in ("dict", "Group", "OrderedDict", "list", "tuple") else _shortened(name)
+
+
+def _children(node: Any) -> dict[Hashable, Any] | None:
+    """What to show below a node; None for a leaf, and for a list that reads best as one value."""
+    if isinstance(node, ByRank):
+        return {f"rank {rank}": node[rank] for rank, at in enumerate(node.which) if at is not None}
     below = children(node)
-    if below is None:
-        yield indent + describe(node)
-        return
-    for key, child in islice(below.items(), _WIDTH):
-        inner = children(child)
-        flat = isinstance(child, list | tuple) and not any(
-            _is_array(item) or children(item) for item in child[:_WIDTH]
-        )
-        if not inner or flat:
-            yield f"{indent}{printable(key)}: {'{}' if isinstance(child, State) else describe(child)}"
+    if below and type(node) in (list, tuple):
+        return below if any(_is_array(x) or children(x) for x in node) else None
+    return below
+
+
+def _array_row(leaf: Any, tied_to: Path | None) -> Row:
+    spec = leaf if isinstance(leaf, Spec) else getattr(leaf, "spec", None)
+    row = Row("", "", describe(leaf))
+    if isinstance(spec, Spec):
+        row.detail, row.sharding = str(spec), sharding_text(spec.sharding)
+    values = leaf if isinstance(leaf, np.ndarray) else getattr(leaf, "values", None)
+    if isinstance(values, np.ndarray) and not values.shape:  # a checkpoint has these at hand
+        row.detail += f" {values}"
+    if tied_to is not None:
+        row.sharding = _shortened(f"same as {text(tied_to)}")
+    else:
+        row.arrays, row.nbytes = 1, prod(leaf.shape) * leaf.dtype.itemsize
+    return _finished(row)
+
+
+def _finished(row: Row) -> Row:
+    row.look = hash((row.detail, row.sharding, *((r.label, r.look) for r in row.below)))
+    return row
+
+
+def _parent(row: Row, below: list[Row]) -> Row:
+    row.below = below
+    row.arrays, row.nbytes = sum(r.arrays for r in below), sum(r.nbytes for r in below)
+    return _finished(row)
+
+
+def _grouped(entries: list[tuple[list[str], Row]], prefix: str, nest: bool) -> list[Row]:
+    """Rows for names, given by their parts after `prefix`: one for all that begin alike."""
+    shared: dict[Hashable, list[tuple[list[str], Row]]] = {}
+    for number, (parts, row) in enumerate(entries):
+        shared.setdefault(parts[0] if parts[1:] and all(parts) else number, []).append((parts, row))
+    rows = []
+    for first, members in shared.items():
+        if isinstance(first, str):
+            below = _grouped([(p[1:], row) for p, row in members], f"{prefix}{first}.", nest)
+            rows.append(_parent(Row(first, prefix + first, is_prefix=True), below))
         else:
-            name = type(child).__name__
-            yield f"{indent}{printable(key)}:" + ("" if name in ("dict", "Group") else f" {name}")
-            yield from _lines(child, indent + "  ")
-    if len(below) > _WIDTH:
-        yield f"{indent}... and {len(below) - _WIDTH:,} more"
+            ((parts, row),) = members
+            row.label = ".".join(parts)
+            rows.append(row)
+    result = []
+    for row in _folded(rows):
+        if row.is_prefix and row.repeats == 1 and (len(row.below) == 1 or not nest):
+            for inner in row.below:
+                inner.label = f"{row.label}.{inner.label}"
+            result += row.below
+        else:
+            result.append(row)
+    return result
+
+
+def _folded(rows: list[Row]) -> list[Row]:
+    """One row for each run of numbered rows that look alike: 0, 1, 2, or block1, block2, ..."""
+    if len(rows) < 3:
+        return rows
+    alike: dict[Hashable, list[Row]] = {}
+    for number, row in enumerate(rows):
+        match = _NUMBERED.fullmatch(row.label)
+        alike.setdefault((match[1], row.look) if match else number, []).append(row)
+    gone = set()
+    for first, *rest in alike.values():
+        if len(rest) < (2 if first.label.isdigit() else 3):
+            continue
+        stem = first.label.rstrip("0123456789")
+        numbers = "{" + _numbers([int(row.label[len(stem) :]) for row in (first, *rest)]) + "}"
+        first.key = first.key.removesuffix(first.label) + stem + numbers
+        first.label, first.repeats = stem + numbers, len(rest) + 1
+        first.detail = f"{first.repeats:,} {f'of {first.detail}' if first.detail else 'alike'}"
+        first.arrays += sum(row.arrays for row in rest)
+        first.nbytes += sum(row.nbytes for row in rest)
+        gone.update(map(id, rest))
+    return [row for row in rows if id(row) not in gone]
+
+
+def _numbers(numbers: list[int]) -> str:
+    """Such as 0-2,5."""
+    spans: list[list[int]] = []
+    for number in sorted(numbers):
+        if spans and spans[-1][-1] + 1 == number:
+            spans[-1][1:] = [number]
+        else:
+            spans.append([number])
+    texts = ["-".join(map(str, span)) for span in spans]
+    return ",".join(texts if len(texts) < 7 else [*texts[:3], "...", texts[-1]])
+
+
+def _prune(root: Row, most: int) -> None:
+    """Level by level, cut the longest lists of rows, and leave room for the levels below."""
+    level = [root]
+    while level := [row for row in level if row.below]:
+        room = most // 2 if any(r.below for row in level for r in row.below) else most
+        width = max(len(row.below) for row in level)
+        if sum(len(row.below) for row in level) > most:
+            width = min(width, room)
+            while width and sum(min(len(row.below), width + 1) for row in level) > room:
+                width = width * 9 // 10
+        for row in level:
+            row.hidden = sum(r.repeats for r in row.below[width:])
+            del row.below[width:]
+            most -= len(row.below) + bool(row.hidden and row.below)
+        level = [r for row in level for r in row.below]

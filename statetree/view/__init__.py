@@ -1,0 +1,1 @@
+"""Looking into checkpoints: summaries, statistics, differences, HTML and plots."""

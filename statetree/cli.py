@@ -1,0 +1,394 @@
+"""The `statetree` command. Each subcommand imports what it needs, so that `ls` starts quickly."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+import typer
+
+from . import __version__, tree
+from .arrays.lazy import LazyArray
+from .checkpoint.open import Checkpoint, open
+from .checkpoint.save import save
+from .checkpoint.steps import Step, survey
+from .errors import CorruptError, StateTreeError
+from .sharding.dtypes import as_dtype, dtype_name, is_float
+from .store import manifest
+from .store.folder import locate
+from .tree.functions import require_used
+from .tree.nodes import unwrap, walk
+from .tree.outline import describe, outline, printable, sharding_text
+from .tree.paths import Selection, size_text, text
+from .tree.states import ModelState
+from .view.shell import complain, say, say_json, say_table
+from .view.stats import leaves
+from .view.table import Table
+
+FINE, FAULTY, MISUSE = 0, 1, 2
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Source = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint or a run folder.")]
+Globs = Annotated[
+    list[str] | None, typer.Argument(metavar="GLOB", help="Only these, such as 'model/*'.")
+]
+Only = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these leaves.")]
+Skip = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Not these leaves.")]
+AtStep = Annotated[int | None, typer.Option("--step", help="Of a run: this step.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+
+class Format(StrEnum):
+    statetree = "statetree"
+    safetensors = "safetensors"
+    torch = "torch"
+    dcp = "dcp"
+
+
+class Layout(StrEnum):
+    auto = "auto"
+    directory = "directory"
+    packed = "packed"
+
+
+def _examples(*lines: str) -> str:
+    return "\n\n".join(["Examples:", *(f"statetree {line}" for line in lines)])
+
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=_examples("ls run", "stats run/100 'model/*' --sort update", "diff run/100 run/200"),
+)
+
+
+def _command(*examples: str) -> Callable[[F], F]:
+    return app.command(epilog=_examples(*examples))
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Look into checkpoints, compare, verify and convert them.
+
+    The exit status is 0 for fine, 1 for differs or damaged, and 2 for misuse.
+    """
+    if version:
+        say([f"statetree {__version__}"])
+        raise typer.Exit()
+    if context.invoked_subcommand is None:
+        raise ValueError("Name a command: ls, show, stats, diff, verify or convert; or --help.")
+
+
+@_command("ls run", "ls run/100 'model/*.weight'", "ls s3://bucket/run --step 100 --json")
+def ls(
+    path: Source,
+    globs: Globs = None,
+    only: Only = None,
+    skip: Skip = None,
+    step: AtStep = None,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """List a checkpoint's leaves, or a run's steps. No array is read."""
+    only = _joined(globs, only)
+    if step is None and not (only or skip) and (steps := _steps(path)):
+        rows = [_step_row(found) for found in sorted(steps, key=lambda found: found.number)]
+        say_table(Table(("step", "state", "time", "metric"), rows), json, csv)
+        return
+    rows = [_leaf_row(name, leaf) for name, leaf in _chosen(_open(path, step), only, skip)]
+    if json or csv:
+        say_table(Table(("path", "dtype", "shape", "bytes", "sharding", "value"), rows), json, csv)
+        return
+    for row in rows:
+        is_array = row["dtype"] is not None
+        row["size"] = size_text(row["bytes"]) if is_array else None
+        row["leaf"] = f"{row['dtype']}{list(row['shape'])}" if is_array else describe(row["value"])
+    say_table(Table(("path", "leaf", "size", "sharding"), rows), False, False)
+
+
+@_command("show run/100", "show run/100 optim/param_groups", "show run/100 '*wte*' --index 0:3,:4")
+def show(
+    path: Source,
+    globs: Globs = None,
+    only: Only = None,
+    skip: Skip = None,
+    index: Annotated[str | None, typer.Option(help="Print this part of each array.")] = None,
+    step: AtStep = None,
+    json: Json = False,
+) -> None:
+    """Show a checkpoint as a tree. Name one array, or give --index, to see values."""
+    checkpoint, only = _open(path, step), _joined(globs, only)
+    chosen = _chosen(checkpoint, only, skip)
+    is_one_array = bool(only) and len(chosen) == 1 and isinstance(chosen[0][1], LazyArray)
+    if index is not None or is_one_array:
+        _show_values([pair for pair in chosen if isinstance(pair[1], LazyArray)], index, json)
+    elif json:
+        rows = [_leaf_row(name, leaf) for name, leaf in chosen]
+        say_json({"path": checkpoint.path, "metadata": checkpoint.metadata, "leaves": rows})
+    else:
+        part = tree.select(checkpoint, only, skip=skip) if only or skip else checkpoint
+        shown = Checkpoint(unwrap(part), checkpoint.path, checkpoint.metadata)
+        say(outline(shown, most=None).splitlines(), heading=True)
+
+
+@_command("stats run/100", "stats run/100 'model/*' --sort update", "stats run --step 100 --csv")
+def stats(
+    path: Source,
+    globs: Globs = None,
+    only: Only = None,
+    skip: Skip = None,
+    sort: Annotated[str | None, typer.Option(metavar="COLUMN", help="Largest first.")] = None,
+    step: AtStep = None,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Print statistics of each array: its range, mean, norm, NaNs, and Adam's update."""
+    from .view.stats import COLUMNS, stats
+
+    if sort is not None:
+        Table(COLUMNS, []).sort(sort)  # a mistyped column should not cost a pass over the data
+    table = stats(_open(path, step), _joined(globs, only), skip=skip)
+    say_table(table if sort is None else table.sort(sort), json, csv)
+
+
+@_command(
+    "diff run/100 run/200", "diff run --only 'model/*'", "diff a model.safetensors --rtol 1e-2"
+)
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint or a run folder.")],
+    b: Annotated[str | None, typer.Argument(metavar="B", help="Another one.")] = None,
+    only: Only = None,
+    skip: Skip = None,
+    rtol: Annotated[float, typer.Option(help="Relative tolerance.")] = 0.0,
+    atol: Annotated[float, typer.Option(help="Absolute tolerance.")] = 0.0,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Print what differs from A to B, worst first; of a run alone, between its last two steps."""
+    from .view.diff import diff
+
+    if b is None:
+        steps = [step.number for step in _steps(a) if step.state == "whole"]
+        if len(steps) < 2:
+            raise ValueError(
+                f"diff takes two checkpoints, or a run with two steps; {a} is neither."
+            )
+        sides = _open(a, steps[-2]), _open(a, steps[-1])
+    else:
+        sides = _open(a, None), _open(b, None)
+    found = diff(*sides, only or None, skip=skip, rtol=rtol, atol=atol)
+    say_table(found, json, csv)
+    raise typer.Exit(FAULTY if found else FINE)
+
+
+@_command("verify run/100", "verify s3://bucket/run --json")
+def verify(path: Source, step: AtStep = None, json: Json = False) -> None:
+    """Read a checkpoint, or every step of a run, and list each damaged leaf."""
+    if step is not None:
+        _require_step(path, step)
+    steps = [s for s in _steps(path) if s.state != "unfinished" and step in (None, s.number)]
+    results = []
+    for where, fault in [(_at(path, s.number), s.fault) for s in steps] or [(path, "")]:
+        results.append(result := _verified(where, fault))
+        if not json:
+            lines = result["error"].splitlines() if result["error"] else [f"{where} is sound."]
+            unlisted = [f"  {leaf}" for leaf in result["damaged"] if leaf not in result["error"]]
+            say(map(printable, lines + unlisted))
+    if json:
+        say_json(results)
+    raise typer.Exit(FINE if all(result["ok"] for result in results) else FAULTY)
+
+
+@_command(
+    "convert run/100 small --only model --dtype bfloat16",
+    "convert run/100 packed --layout packed",
+    "convert run/100 hub --only model --to safetensors",
+    "convert old.pt run/0",
+)
+def convert(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SRC", help="A checkpoint, a run, or rank files.")
+    ],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="Where to write.")],
+    to: Annotated[Format, typer.Option(help="The format to write.")] = Format.statetree,
+    only: Only = None,
+    skip: Skip = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast floats, such as to bfloat16.")] = None,
+    layout: Annotated[Layout, typer.Option(help="For statetree's own format.")] = Layout.auto,
+    max_shard_size: Annotated[str, typer.Option(help="For safetensors.")] = "5GB",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DST.")] = False,
+    step: AtStep = None,
+    json: Json = False,
+) -> None:
+    """Copy a checkpoint: in part, in another dtype, in another layout or in another format."""
+    if to is not Format.statetree and layout is not Layout.auto:
+        raise ValueError(f"--layout is for statetree's own format, not for {to}.")
+    checkpoint = _open(sources[0], step) if len(sources) == 1 else open(sources)
+    part = tree.select(checkpoint, only or None, skip=skip) if only or skip else checkpoint
+    if to is Format.statetree:
+        part = part if dtype is None else _cast(part, dtype)
+        save(
+            part,
+            destination,
+            overwrite=overwrite,
+            metadata=checkpoint.metadata,
+            layout=layout.value,
+        )
+    else:
+        from .checkpoint.export import export
+
+        options: dict[str, Any] = {"max_shard_size": max_shard_size, "overwrite": overwrite}
+        export(part, destination, to.value, dtype=dtype, **options)
+    if json:
+        say_json({"source": checkpoint.path, "destination": destination, "format": to.value})
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. An error is one line, with no traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: complain("warning", message)
+        try:
+            return app(arguments, prog_name="statetree", standalone_mode=False) or FINE
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:
+            if os.environ.get("STATETREE_TRACEBACK"):
+                raise
+            complain("error", _message(error))
+            return FAULTY if isinstance(error, CorruptError) else MISUSE
+
+
+def _message(error: Exception) -> str:
+    if hasattr(error, "format_message"):  # typer's own, for arguments that do not parse
+        return f"{error.format_message()} See --help."
+    if isinstance(error, StateTreeError | OSError | ValueError | TypeError | ImportError):
+        return str(error).replace("overwrite=True", "--overwrite")
+    return f"{type(error).__name__}: {error}"
+
+
+def _joined(globs: list[str] | None, only: list[str] | None) -> list[str] | None:
+    return [*(globs or ()), *(only or ())] or None
+
+
+def _steps(path: str) -> list[Step]:
+    """The steps of a run folder, the newest last. Any other path has none."""
+    folder = locate(path)
+    try:
+        return [] if folder.version(manifest.FILE) else survey(folder)
+    except NotADirectoryError:
+        return []
+
+
+def _at(path: str, step: int) -> str:
+    return f"{path.rstrip('/')}/{step}"
+
+
+def _open(path: str, step: int | None) -> Checkpoint:
+    """The checkpoint at `path`; of a run, that of `step` or the newest."""
+    if step is not None:
+        _require_step(path, step)
+        return open(_at(path, step))
+    steps = [found for found in _steps(path) if found.state != "unfinished"]
+    for damaged in (found for found in steps[:-1] if found.state == "damaged"):
+        complain("warning", f"Step {damaged.number} is passed over. {damaged.fault}")
+    return open(_at(path, steps[-1].number) if steps else path)
+
+
+def _require_step(path: str, step: int) -> None:
+    numbers = sorted(found.number for found in _steps(path) if found.state != "unfinished")
+    if step not in numbers:
+        has = f"its last are {', '.join(map(str, numbers[-10:]))}" if numbers else "it is no run"
+        raise FileNotFoundError(f"{path} has no step {step}: {has}.")
+
+
+def _chosen(source: Any, only: list[str] | None, skip: list[str] | None) -> list[tuple[str, Any]]:
+    selection = Selection(only, skip)
+    chosen = [(text(path), leaf) for path, leaf in leaves(source) if path in selection]
+    require_used(selection)
+    return chosen
+
+
+def _step_row(step: Step) -> dict[str, Any]:
+    time = datetime.fromtimestamp(step.time, UTC).isoformat("T", "seconds") if step.time else None
+    return {"step": step.number, "state": step.state, "time": time, "metric": step.metric}
+
+
+def _leaf_row(path: str, leaf: Any) -> dict[str, Any]:
+    row = {"path": path, "dtype": None, "shape": None, "bytes": None, "sharding": None}
+    if not isinstance(leaf, LazyArray):
+        return row | {"value": leaf}
+    spec = leaf.spec
+    facts = {"dtype": dtype_name(spec.dtype), "shape": spec.shape, "bytes": spec.nbytes}
+    return row | facts | {"sharding": sharding_text(spec.sharding) or None, "value": None}
+
+
+def _show_values(arrays: list[tuple[str, LazyArray]], index: str | None, as_json: bool) -> None:
+    rows = []
+    for path, leaf in arrays:
+        key = index or "..."
+        if index is None and leaf.size > 1 << 20:
+            key = ",".join(f":{min(n, 4)}" for n in leaf.shape)
+            complain("warning", f"Only [{key}] of {path} is shown; --index picks another part.")
+        try:
+            values = np.asarray(leaf[_index(key)])
+        except IndexError as error:
+            raise ValueError(f"{path} is {leaf.spec}: {error}.") from None
+        rows.append(_leaf_row(path, leaf) | {"value": values})
+        if not as_json:
+            title = printable(f"{path}  {leaf.spec}" + f"  [{key}]" * (key != "..."))
+            say([title, *str(values).splitlines()], heading=True)
+    if as_json:
+        say_json(rows)
+
+
+def _index(written: str) -> tuple[Any, ...]:
+    """An index as it is written between NumPy's brackets: integers, slices and `...`."""
+
+    def item(part: str) -> Any:
+        if ":" in part:
+            return slice(*(int(n) if n.strip() else None for n in part.split(":", 2)))
+        return ... if part.strip() == "..." else int(part)
+
+    try:
+        return tuple(map(item, written.strip("[] ").split(",")))
+    except ValueError:
+        raise ValueError(f"--index is such as 0:3,::2 or -1, got {written!r}.") from None
+
+
+def _verified(path: str, fault: str) -> dict[str, Any]:
+    from .checkpoint.verify import verify
+
+    try:
+        if fault:
+            raise CorruptError(fault)
+        verify(path)
+    except CorruptError as error:
+        return {"path": path, "ok": False, "damaged": error.leaves, "error": str(error)}
+    return {"path": path, "ok": True, "damaged": [], "error": None}
+
+
+def _cast(source: Any, name: str) -> Any:
+    """Floats in another dtype. Single numbers keep theirs: bfloat16 would round a step count."""
+    try:
+        dtype = as_dtype(name)
+    except TypeError:
+        dtype = np.dtype(bool)
+    if not is_float(dtype):
+        raise ValueError(f"--dtype is a float type such as bfloat16 or float32, got {name!r}.")
+    models = (node for _, node in walk(source, lambda node: isinstance(node, ModelState)))
+    weights = {id(x) for node in models if isinstance(node, ModelState) for x in node.values()}
+
+    def cast(leaf: Any) -> Any:
+        is_cast = isinstance(leaf, LazyArray) and (leaf.ndim or id(leaf) in weights)
+        return leaf.astype(dtype) if is_cast and is_float(leaf.dtype) else leaf
+
+    return tree.map(cast, source)

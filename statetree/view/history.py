@@ -1,0 +1,116 @@
+"""`Run.history`: chosen leaves, followed across a run's steps."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arrays.held import is_array
+from ..checkpoint.world import find_world
+from ..errors import CorruptError
+from ..progress import Progress
+from ..tree.functions import require_used
+from ..tree.paths import Globs, Path, Selection, shown, text
+from .stats import STATISTICS, leaves, measure
+from .table import Record, Table
+
+if TYPE_CHECKING:
+    from ..checkpoint.run import Run
+
+Statistic = str | Callable[[Any], Any] | None
+Leaves = list[tuple[Path, Any]]
+
+
+def history(
+    run: "Run",
+    only: Globs,
+    stat: Statistic = None,
+    *,
+    index: Any = None,
+    skip: Globs = None,
+    steps: Iterable[int] | None = None,
+) -> Table:
+    """See `Run.history`. Unless `steps` names it, a step that cannot be read is left out."""
+    if not (stat is None or callable(stat) or stat in STATISTICS):
+        raise ValueError(f"stat is a function or one of {', '.join(STATISTICS)}; got {stat!r}.")
+    if stat == "update" and index is not None:
+        raise ValueError('"update" is of a whole weight, so it takes no index.')
+    return _follow(run, Selection(only, skip), steps, partial(_values, stat, index))
+
+
+def measured(run: "Run", only: Globs, stat: str, skip: Globs) -> Table:
+    """The history of a statistic, as NaN wherever the array is not all finite."""
+    if stat not in STATISTICS:
+        raise ValueError(f"stat is one of {', '.join(STATISTICS)}; got {stat!r}.")
+
+    def values(tree: Any, chosen: Leaves) -> dict[Path, Any]:
+        arrays = [(path, leaf) for path, leaf in chosen if is_array(leaf)]
+        return {
+            path: math.nan if row["nans"] or row["infs"] else row[stat]
+            for path, row in _measure(arrays, tree, stat).items()
+            if row[stat] is not None
+        }
+
+    return _follow(run, Selection(only, skip), None, values)
+
+
+def _follow(
+    run: "Run",
+    selection: Selection,
+    steps: Iterable[int] | None,
+    read: Callable[[Any, Leaves], dict[Path, Any]],
+) -> Table:
+    numbers, rows, opened = list(run.steps() if steps is None else steps), [], False
+    with Progress("Reading steps", len(numbers), find_world().leads, "step") as progress:
+        for step in numbers:
+            try:
+                tree, opened = run.open(step), True
+                values = read(tree, [(p, leaf) for p, leaf in leaves(tree) if p in selection])
+                rows += [{"step": step, "path": text(p), "value": v} for p, v in values.items()]
+            except (CorruptError, FileNotFoundError) as error:
+                if steps is not None:
+                    raise
+                # The job that writes the run may remove an old step at any moment.
+                warnings.warn(f"Step {step} is left out: {error}", stacklevel=4)
+            progress.advance(1)
+    if opened:
+        require_used(selection)
+    return Table(("step", "path", "value"), rows)
+
+
+def _measure(arrays: Leaves, tree: Any, stat: str) -> dict[Path, Record]:
+    rows = measure(arrays, tree if stat == "update" else None)
+    return {path: row for (path, _), row in zip(arrays, rows, strict=True)}
+
+
+def _values(stat: Statistic, index: Any, tree: Any, chosen: Leaves) -> dict[Path, Any]:
+    """A plain value, or a 0-d array, is its own history unless a statistic is asked for."""
+    values: dict[Path, Any] = {}
+    whole = []
+    for path, leaf in chosen:
+        if not is_array(leaf):
+            if stat is None:
+                values[path] = leaf
+        elif not leaf.shape and stat is None:
+            values[path] = leaf.item()
+        elif index is None and not callable(stat):
+            values[path] = None  # keeps its place among the rows
+            whole.append((path, leaf))
+        else:
+            values[path] = _of_part(path, leaf, stat, ... if index is None else index)
+    name = str(stat or "norm")
+    return values | {path: row[name] for path, row in _measure(whole, tree, name).items()}
+
+
+def _of_part(path: Path, leaf: Any, stat: Statistic, index: Any) -> Any:
+    try:
+        value = leaf[index]
+    except IndexError as error:
+        raise IndexError(f"{shown(path)} is {leaf.spec}: {error}") from None
+    if isinstance(stat, str):
+        return measure([(path, np.asarray(value))])[0][stat]
+    value = value if stat is None else stat(value)
+    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.shape else value

@@ -1,0 +1,190 @@
+"""Plots of arrays and runs. Each streams its data, and draws on `ax` or on a new figure."""
+
+import math
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import registry
+from ..arrays.held import is_array
+from ..arrays.source import Array, Source
+from ..sharding.box import Box
+from ..tree.nodes import unwrap
+from ..tree.outline import printable
+from ..tree.paths import Globs
+from .scan import Pass, readable, real, scan
+from .stats import Summary, merged, summarize
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from ..checkpoint.run import Run
+
+__all__ = ["heatmap", "histogram", "norms"]
+
+_BAD = "#00e000"  # NaNs and infinities: a colour that no map used here holds
+_LABELS = 60
+
+
+def histogram(leaf: Any, bins: int = 100, *, log: bool = True, ax: "Axes | None" = None) -> "Axes":
+    """A histogram of all the finite values of an array; the title counts the others.
+
+    Counts are on a logarithmic axis unless `log=False`, so that a lone outlier shows.
+    """
+    source = _source(leaf)
+    if bins < 1:
+        raise ValueError(f"bins must be at least 1, got {bins}.")
+    ax = _axes(ax)
+    summary = merged(scan("Measuring", [Pass([source], summarize)])[0])
+    low, high = (float(summary.low), float(summary.high)) if summary.finite else (0.0, 0.0)
+    if high - low <= bins * 4 * math.ulp(high):  # too narrow to cut into bins
+        low, high = low - max(0.5, abs(low) / 1e6), high + max(0.5, abs(high) / 1e6)
+    counts, adding = np.zeros(bins, np.int64), threading.Lock()
+
+    def count(_: Box, values: Array) -> None:
+        found, _edges = np.histogram(real(values).astype(np.float64), bins, (low, high))
+        with adding:
+            counts[:] += found
+
+    scan("Counting", [Pass([source], count)])
+    ax.stairs(counts, np.linspace(low, high, bins + 1), fill=True)
+    if log and summary.finite:
+        ax.set_yscale("log")
+        ax.set_ylim(bottom=0.5)
+    ax.set(xlabel="value", ylabel="count", title=_title(source, summary))
+    return ax
+
+
+def heatmap(leaf: Any, size: int = 256, *, ax: "Axes | None" = None) -> "Axes":
+    """An array as an image of at most `size` cells a side: axis 0 down, the other axes across.
+
+    A cell shows the value of the largest magnitude among those that it covers, never their mean.
+    One that covers a NaN or an infinity is green, and is ringed so that it cannot be overlooked.
+    """
+    source = _source(leaf)
+    if size < 1 or not source.spec.size:
+        raise ValueError(f"There is nothing to draw of {source.spec} at size={size}.")
+    ax, shape = _axes(ax), source.spec.shape
+    shape = (1,) * (2 - len(shape)) + shape
+    # The image must not have more cells than the axes have pixels, or drawing would drop some.
+    pixels = ax.get_window_extent()
+    rows, columns = shape[0], math.prod(shape[1:])
+    cells = (
+        min(rows, size, max(1, int(pixels.height * 0.8))),
+        min(columns, size, max(1, int(pixels.width * 0.7))),
+    )
+    image, summary = _extremes(source, shape, cells)
+    limit = float(np.abs(image[np.isfinite(image)]).max(initial=0)) or 1.0
+    extent = (0, columns, rows, 0)
+    _show(ax, image, "RdBu_r", "largest in cell", vmin=-limit, vmax=limit, extent=extent)
+    down, across = np.nonzero(~np.isfinite(image))
+    if 0 < len(down) <= 200:
+        x, y = (across + 0.5) * columns / cells[1], (down + 0.5) * rows / cells[0]
+        ax.scatter(x, y, s=90, facecolors="none", edgecolors=_BAD, clip_on=False)
+    ax.set_title(_title(source, summary))
+    return ax
+
+
+def norms(
+    run: "Run | str | os.PathLike[str]",
+    only: Globs = None,
+    stat: str = "norm",
+    *,
+    skip: Globs = None,
+    relative: bool = True,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """A statistic of each chosen array at each step of a run: layers down, steps across.
+
+    If `relative`, a row is divided by its first value that is not 0, so that layers of different
+    sizes share one scale. A cell is green where the array holds a NaN or an infinity.
+    """
+    from ..checkpoint.run import Run
+    from .history import measured
+
+    ax = _axes(ax)
+    rows = measured(run if isinstance(run, Run) else Run(run, collective=False), only, stat, skip)
+    if not rows:
+        raise ValueError(f"The run has no array with a {stat} to draw.")
+    paths, steps = (
+        {v: i for i, v in enumerate(dict.fromkeys(rows.column(c)))} for c in ("path", "step")
+    )
+    image, absent = np.zeros((len(paths), len(steps))), np.ones((len(paths), len(steps)), bool)
+    for row in rows:
+        at = paths[row["path"]], steps[row["step"]]
+        image[at], absent[at] = row["value"], False
+    if relative:
+        for line in image:
+            line /= next((abs(value) for value in line if value and math.isfinite(value)), 1.0)
+    shown = image[np.isfinite(image) & ~absent]
+    is_wide = shown.size and 0 < 10 * shown.min() < shown.max()
+    label = f"{stat}, relative to the first step" if relative else stat
+    scale = "log" if is_wide else "linear"
+    _show(ax, np.where(absent, np.nan, image), "magma", label, norm=scale)
+    if absent.any():
+        ax.imshow(np.where(absent, 0.5, np.nan), "gray", vmin=0, vmax=1, aspect="auto")
+    for axis, names, most in ((ax.yaxis, paths, _LABELS), (ax.xaxis, steps, 10)):
+        every = math.ceil(len(names) / most)
+        labels = [printable(name)[-60:] for name in names][::every]
+        axis.set_ticks(range(0, len(names), every), labels, parse_math=False, fontsize="small")
+    ax.set_xlabel("step")
+    return ax
+
+
+def _source(leaf: Any) -> Source:
+    leaf = unwrap(leaf)
+    if not is_array(leaf):
+        raise TypeError(
+            f"Expected one array, such as ckpt['model'][name], got {type(leaf).__name__}."
+        )
+    source = readable(leaf, ())
+    if source.lacks(Box.whole(source.spec.shape)):
+        raise ValueError("This rank holds only a part of the array: plot it from a checkpoint.")
+    return source
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    with registry.extra("plot"):
+        from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _show(ax: "Axes", image: Array, colours: str, label: str, **options: Any) -> None:
+    from matplotlib import colormaps
+
+    palette = colormaps[colours].with_extremes(bad=_BAD)
+    drawn = ax.imshow(image, palette, aspect="auto", interpolation="nearest", **options)
+    ax.figure.colorbar(drawn, ax=ax, label=label)
+
+
+def _title(source: Source, summary: Summary) -> str:
+    counts = (f"{n:,} {name}" for n, name in ((summary.nans, "NaN"), (summary.infs, "inf")) if n)
+    return ", ".join([str(source.spec), *counts])
+
+
+def _extremes(source: Source, shape: Any, cells: tuple[int, int]) -> tuple[Array, Summary]:
+    """For each cell, the value farthest from 0. A NaN wins over any other."""
+    low, high = np.full(cells, np.inf), np.full(cells, -np.inf)
+    merging = threading.Lock()
+
+    def reduce(box: Box, values: Array) -> Summary:
+        lead = len(shape) - len(box.shape)
+        offset, sides = (0,) * lead + box.offset, (1,) * lead + box.shape
+        grid = np.ix_(*map(range, offset[1:], np.add(offset, sides)[1:]))
+        down = np.arange(offset[0], offset[0] + sides[0]) * cells[0] // shape[0]
+        across = np.ravel_multi_index(grid, shape[1:]).ravel() * cells[1] // math.prod(shape[1:])
+        (rows, tops), (columns, lefts) = (np.unique(v, return_index=True) for v in (down, across))
+        table, place = real(values).reshape(sides[0], -1), np.ix_(rows, columns)
+        for pick, into in ((np.minimum, low), (np.maximum, high)):
+            found = pick.reduceat(pick.reduceat(table, lefts, 1), tops, 0)
+            with merging:
+                into[place] = pick(into[place], found)
+        return summarize(box, values)
+
+    summary = merged(scan("Reading", [Pass([source], reduce)])[0])
+    return np.where(-low > high, low, high), summary

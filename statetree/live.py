@@ -35,6 +35,10 @@ class Live:
         """Give the object `state`, a node of the type of `self.state`; return the object."""
         raise NotImplementedError
 
+    def misfit(self, saved: Mapping[Any, Any]) -> str | None:
+        """Why an object whose state is replaced whole cannot take `saved`, if it cannot."""
+        return None
+
 
 class LiveModel(Live):
     state: ModelState
@@ -45,9 +49,10 @@ class LiveModel(Live):
     def adapts(
         self, missing: Sequence[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
     ) -> set[str]:
-        """The missing and extra names that the model's own loading code takes care of.
+        """The names that do not fit, but that the model's own loading code takes care of.
 
-        `saved` has a `Spec`, or a plain value, for every saved entry.
+        `missing` has those that are not saved, or not in their shape. `saved` has a `Spec`, or a
+        plain value, for every saved entry.
         """
         return set()
 
@@ -62,8 +67,8 @@ class LiveOptimizer(Live):
     def make(self, slot: Slot, key: Path, spec: Spec, role: str, kind: str) -> Any:
         """The array to fill for the entry at `key` of a parameter's state; None to load it whole.
 
-        `role` is "elementwise", "replicated" or "local", and `kind` that of the saved array. The
-        live entry may be handed out.
+        `role` is "elementwise", "replicated" or "local", and `kind` that of the array when it was
+        saved. The live entry may be handed out.
         """
         raise NotImplementedError
 

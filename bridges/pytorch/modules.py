@@ -1,24 +1,30 @@
 """Modules whose `state_dict` shares their memory: plain, DDP, compiled, FSDP2, tensor parallel."""
 
-import copy
-from collections.abc import Mapping, Sequence
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
+from statetree.arrays.held import identity, is_array
 from statetree.live import LiveModel
 from statetree.registry import require_kind
-from statetree.sharding.spec import Spec
 from statetree.tree.states import Member, ModelState, versioned
 
-from . import names
+from . import names, upgrades
 from .dtensors import is_dtensor_type, local_tensor
-from .tensors import default_device, torch_dtype
+from .tensors import default_device
 
 
 class Module(LiveModel):
-    """Goes through `state_dict` and `load_state_dict`, so hooks and versions work as in PyTorch."""
+    """Goes through `state_dict` and `load_state_dict`, so hooks and versions work as in PyTorch.
+
+    `keys` has the state dict's key for each canonical name, and `tensors` every parameter and
+    buffer, persistent or not.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -31,124 +37,154 @@ class Module(LiveModel):
             raise ValueError(
                 f"Two entries of {type(module).__name__} have one name once it is unwrapped."
             )
-        own = {
-            prefix + name: tensor
-            for prefix, _, m in self.tree
-            for name, tensor in (
-                *m.named_parameters(recurse=False, remove_duplicate=False),
-                *m.named_buffers(recurse=False, remove_duplicate=False),
-            )
+        self.tensors = {
+            prefix + name: tensor for prefix, _, m in self.tree for name, tensor in names.tensors(m)
         }
-        self.tensors = own
-        entries, notes, members, detached = {}, {}, {}, {}
-        for name, key in self.keys.items():
-            value = entries[name] = raw[key]
-            if (
-                not torch.is_tensor(value)
-                or name.rpartition(".")[2] == "_extra_state"
-                or nn.parameter.is_lazy(value)
-                or value.is_sparse
-            ):
+        meta = describe(self.tree, getattr(raw, "_metadata", {}))
+        self.state = self._take_apart({name: raw[key] for name, key in self.keys.items()}, meta)
+
+    def _take_apart(self, entries: dict[str, Any], meta: Mapping[str, Any]) -> ModelState:
+        notes, members, detached = {}, {}, {}
+        for name, value in entries.items():
+            if _is_extra(name, value):
                 notes[name] = "extra"
                 continue
-            tensor = own.get(name, value)
-            if (
-                value is not tensor
-                and not value.is_meta
-                and require_kind(value).identity(value) == require_kind(tensor).identity(tensor)
-            ):
-                value = tensor
-            if id(value) not in detached:
-                detached[id(value)] = value.detach() if value.requires_grad else value
-            entries[name] = detached[id(value)]
-            is_parameter = isinstance(tensor, nn.Parameter)
-            notes[name] = (
-                "buffer" if not is_parameter else "parameter" if tensor.requires_grad else "frozen"
-            )
-            members[name] = Member(value, tensor if is_parameter else None)
-        self.state = ModelState(
-            entries, describe(self.tree, getattr(raw, "_metadata", {})), notes, members
-        )
+            tensor = self.tensors.get(name, value)
+            if is_array(value):  # a wrapper subclass is not, and has a bridge of its own
+                if value is not tensor and is_array(tensor) and identity(value) == identity(tensor):
+                    value = tensor
+                if id(value) not in detached:  # so that tied entries are one object
+                    detached[id(value)] = value.detach() if value.requires_grad else value
+                entries[name] = detached[id(value)]
+            if isinstance(tensor, nn.Parameter):
+                notes[name] = "parameter" if tensor.requires_grad else "frozen"
+                members[name] = Member(value, tensor)
+            else:
+                notes[name], members[name] = "buffer", Member(value)
+        return ModelState(entries, meta, notes, members)
 
     def prepare(self, filled: Sequence[str]) -> None:
-        leaves = [self.state.members[name].leaf for name in filled if name in self.state.members]
-        if any(local_tensor(leaf).is_meta for leaf in leaves):
-            device = _device(list(self.tensors.values()))
-            for leaf in leaves:
-                if local_tensor(leaf).is_meta:
-                    require_kind(leaf).materialize(leaf, device)  # type: ignore[attr-defined]
+        members, device = self.state.members, None
+        for name in filled:
+            # Where a hook computes an entry, the tensor that it is loaded into needs memory too.
+            for tensor in (members[name].leaf, self.tensors.get(name)) if name in members else ():
+                if is_array(tensor) and local_tensor(tensor).is_meta:
+                    device = device or _device(list(self.tensors.values()))
+                    require_kind(tensor).materialize(tensor, device)  # type: ignore[attr-defined]
 
     def put(self, state: ModelState) -> nn.Module:
-        # A tensor that was filled in place is copied onto itself here, which torch skips.
-        prefixes = {name: raw for name, raw, _ in self.tree}
-        entries = {
-            self.keys.get(name) or _raw_key(name, prefixes): value for name, value in state.items()
+        """Arrays are in place by now, so only what has loading code of its own is loaded.
+
+        That matters: `load_state_dict` takes time in the square of a container's length.
+        """
+        versions, module = state.meta["versions"], self.module
+        overridden = type(module).load_state_dict is not nn.Module.load_state_dict
+        coded = {prefix for prefix, _, m in self.tree if upgrades.has_hooks(m)}
+        old = self._outdated(versions) if coded else set()
+        entries = dict(self.state) if overridden else {}
+        for name, value in state.items():
+            if old and not old.isdisjoint(_prefixes(name)) and value is self.tensors.get(name):
+                value = value.detach().clone()  # an upgrade may move it, and must not overwrite it
+            if overridden or value is not self.tensors.get(name):
+                entries[name] = value
+            elif coded and not coded.isdisjoint(_prefixes(name)):
+                entries[name] = value
+        if entries:
+            self._load(entries, versions)
+        return module
+
+    def _outdated(self, versions: Mapping[str, Any]) -> set[str]:
+        """The prefixes of the modules that were saved at another version, and know what to do."""
+        mine = self.state.meta["versions"]
+        return {
+            prefix
+            for prefix, _, module in self.tree
+            if versions.get(prefix[:-1]) != mine.get(prefix[:-1])
+            and upgrades.has_loading_code(module)
+            and not names.wrapped_name(module)
         }
-        versions = _raw_versions(self.tree, state.meta["versions"])
-        self.module.load_state_dict(versioned(entries, versions), strict=False)
-        return self.module
+
+    def _load(self, entries: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
+        prefixes = {prefix: names.in_keys(raw) for prefix, raw, _ in self.tree}
+        keys = {self.keys.get(name) or _raw_key(name, prefixes): name for name in entries}
+        # The versions are copied, because load_state_dict writes into them.
+        raw = {r[:-1]: dict(versions[p[:-1]]) for p, r, _ in self.tree if p[:-1] in versions}
+        load = self.module.load_state_dict
+        options = {"strict": False} if _takes(load, "strict") else {}
+        result = load(versioned({key: entries[name] for key, name in keys.items()}, raw), **options)
+        unexpected = (keys[key] for key in getattr(result, "unexpected_keys", ()) if key in keys)
+        if lost := [name for name in unexpected if not _is_own(entries[name], self.tensors)]:
+            warnings.warn(
+                f"{type(self.module).__name__} has these in its state dict, but its "
+                f"load_state_dict does not take them: {', '.join(lost)}.",
+                stacklevel=2,
+            )
 
     def unfilled(self) -> list[str]:
+        found = {
+            prefix + name: value
+            for prefix, _, module in self.tree
+            for name, value in vars(module).items()
+            if type(value) is torch.Tensor  # such as a mask that was never registered as a buffer
+        }
         return [
             name
-            for name, tensor in self.tensors.items()
+            for name, tensor in (self.tensors | found).items()
             if local_tensor(tensor).is_meta and not nn.parameter.is_lazy(tensor)
         ]
 
     def adapts(
         self, missing: Sequence[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
     ) -> set[str]:
-        """Try each module that has loading code of its own on a copy of it that holds no data."""
         odd = {*missing, *(saved.keys() - self.state.keys())}
-        adapted: set[str] = set()
-        for prefix, _, module in reversed(self.tree):
-            mine = (
-                {name for name in odd - adapted if name.startswith(prefix)}
-                if _has_loading_code(module)
-                else ()
-            )
-            if (
-                mine
-                and not names.wrapped_name(module)
-                and any(name.startswith(prefix) for name in saved)
-            ):
-                adapted |= mine - _still_odd(module, prefix, saved, versions, mine)
-        return adapted
+        return upgrades.adapted(self.tree, odd, saved, versions)
 
 
 def _state_dict(module: nn.Module) -> dict[str, Any]:
-    try:
-        return module.state_dict(keep_vars=True)
-    except TypeError as error:  # an override that takes fewer arguments
-        if "keep_vars" not in str(error):
-            raise
-        return module.state_dict()
+    options = {"keep_vars": True} if _takes(module.state_dict, "keep_vars") else {}
+    state: dict[str, Any] = module.state_dict(**options)  # type: ignore[call-overload]
+    return state
 
 
-def describe(
-    tree: Sequence[tuple[str, str, nn.Module]], metadata: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A model's meta: the versions of its modules, and whether DDP keeps its replicas equal."""
-    versions = {}
-    for name, raw, module in tree:
-        found = metadata.get(raw[:-1], {"version": module._version})
-        if not names.wrapped_name(module):
-            versions[name[:-1]] = dict(found)
-    is_ddp = any(
-        isinstance(m, nn.parallel.DistributedDataParallel) for name, _, m in tree if not name
+def _takes(method: Any, argument: str) -> bool:
+    """An override may take fewer arguments than `nn.Module`'s own method."""
+    found = inspect.signature(method).parameters
+    return argument in found or any(p.kind is p.VAR_KEYWORD for p in found.values())
+
+
+def _is_extra(name: str, value: Any) -> bool:
+    """Whether the entry is handed to its module as it was saved, rather than filled in place."""
+    if not isinstance(value, torch.Tensor) or name.rpartition(".")[2] == "_extra_state":
+        return True
+    return nn.parameter.is_lazy(value) or value.is_sparse
+
+
+def _is_own(value: Any, tensors: Mapping[str, Any]) -> bool:
+    return is_array(value) and any(
+        is_array(tensor) and identity(value)[0] == identity(tensor)[0]
+        for tensor in tensors.values()
     )
+
+
+def describe(tree: names.Modules, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's meta: the versions of its modules, and whether DDP keeps its replicas equal."""
+    versions = {
+        name[:-1]: dict(metadata.get(raw[:-1]) or {"version": module._version})
+        for name, raw, module in tree
+        if not names.wrapped_name(module)
+    }
+    outermost = (module for name, _, module in tree if not name)
+    is_ddp = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in outermost)
     return {"versions": versions, **({"replicated": True} if is_ddp else {})}
 
 
-def _raw_versions(
-    tree: Sequence[tuple[str, str, nn.Module]], versions: Mapping[str, Any]
-) -> dict[str, Any]:
-    # Copies, because load_state_dict writes into them.
-    return {raw[:-1]: dict(versions[name[:-1]]) for name, raw, _ in tree if name[:-1] in versions}
+def _prefixes(name: str) -> Iterator[str]:
+    """For "a.b.weight": "", "a." and "a.b."."""
+    return accumulate((part + "." for part in name.split(".")[:-1]), initial="")
 
 
 def _raw_key(name: str, prefixes: Mapping[str, str]) -> str:
-    prefix = max((p for p in prefixes if name.startswith(p)), key=len)
+    prefix = [p for p in _prefixes(name) if p in prefixes][-1]
     return prefixes[prefix] + name[len(prefix) :]
 
 
@@ -158,41 +194,3 @@ def _device(tensors: Sequence[Any]) -> torch.device:
         if is_dtensor_type(type(tensor)):
             return torch.device(tensor.device_mesh.device_type)
     return next((t.device for t in tensors if not t.is_meta), default_device())
-
-
-def _has_loading_code(module: nn.Module) -> bool:
-    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-    return overrides or bool(module._load_state_dict_pre_hooks)
-
-
-def _still_odd(
-    module: nn.Module,
-    prefix: str,
-    saved: Mapping[str, Any],
-    versions: Mapping[str, Any],
-    odd: set[str],
-) -> set[str]:
-    def hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(tuple(shape), dtype=dtype, device="meta")
-
-    entries = {
-        name[len(prefix) :]: hollow(entry.shape, torch_dtype(entry.dtype))
-        if isinstance(entry, Spec)
-        else entry
-        for name, entry in saved.items()
-        if name.startswith(prefix)
-    }
-    inner = {
-        (name + ".")[len(prefix) : -1]: dict(v)
-        for name, v in versions.items()
-        if (name + ".").startswith(prefix)
-    }
-    try:
-        memo: dict[int, Any] = {id(b): hollow(b.shape, b.dtype) for b in module.buffers()}
-        memo |= {id(p): nn.Parameter(hollow(p.shape, p.dtype), False) for p in module.parameters()}
-        result = copy.deepcopy(module, memo).load_state_dict(
-            versioned(entries, inner), strict=False
-        )
-    except Exception:  # whatever cannot be tried out is reported as the mismatch that it seems
-        return odd
-    return {prefix + key for key in (*result.missing_keys, *result.unexpected_keys)}

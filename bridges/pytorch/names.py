@@ -1,8 +1,12 @@
 """Canonical names: those of the bare module, found by walking modules and never by editing text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
-from torch import nn
+from torch import Tensor, nn
+
+# Modules, each with its canonical prefix and its real one.
+Modules = Sequence[tuple[str, str, nn.Module]]
 
 # Wrapper class: the attribute under which it keeps the module that it wraps.
 _WRAPPERS = {
@@ -16,7 +20,12 @@ _WRAPPERS = {
 
 def wrapped_name(module: nn.Module) -> str | None:
     """The name of the child that `module` wraps, or None if it is no wrapper."""
-    for kind in type(module).__mro__:
+    return _wrapped_name(type(module))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _wrapped_name(cls: type) -> str | None:
+    for kind in cls.__mro__:
         if kind.__name__ in _WRAPPERS and kind.__module__.startswith("torch."):
             return _WRAPPERS[kind.__name__]
     return None
@@ -25,6 +34,17 @@ def wrapped_name(module: nn.Module) -> str | None:
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, this lists a shared child under each of its names."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own parameters and buffers, tied ones under each of their names."""
+    found = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in found if tensor is not None]
+
+
+def in_keys(prefix: str) -> str:
+    """A module's real prefix as state dicts have it: activation checkpointing hides its part."""
+    return prefix.replace(_WRAPPERS["ActivationWrapper"] + ".", "")
 
 
 def walk(module: nn.Module, name: str = "", raw: str = "") -> Iterator[tuple[str, str, nn.Module]]:
@@ -36,7 +56,7 @@ def walk(module: nn.Module, name: str = "", raw: str = "") -> Iterator[tuple[str
 
 
 def canonical(root: nn.Module, key: str) -> str:
-    """The canonical name for a key of `root.state_dict()`. Some wrappers show in keys, some do not."""
+    """The canonical name for a key of `root.state_dict()`. Not all wrappers show in keys."""
     parts, kept = key.split("."), []
     module: nn.Module | None = root
     while parts and module is not None:

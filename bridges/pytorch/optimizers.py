@@ -4,16 +4,16 @@
 parameter's dtype and garbles strings.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 from torch.optim import Optimizer as TorchOptimizer
 
-from statetree.arrays.held import hold, is_array
+from statetree.arrays.held import hold, identity, is_array, local
 from statetree.live import Live, LiveOptimizer, Owners, Slot
 from statetree.registry import in_place, require_kind
-from statetree.sharding.dtypes import as_dtype, dtype_name
+from statetree.sharding.dtypes import dtype_name
 from statetree.sharding.spec import Shard, Spec
 from statetree.tree.nodes import walk
 from statetree.tree.paths import Path, text
@@ -25,15 +25,24 @@ from .parameters import Named, name_parameters
 from .tensors import default_device, torch_dtype
 
 
-def open_optimizer(optimizer: TorchOptimizer, owners: Owners) -> Live:
-    if type(optimizer).state_dict is TorchOptimizer.state_dict:
-        return Optimizer(optimizer, owners)
-    own = optimizer.state_dict()
-    if not (isinstance(own, dict) and {"state", "param_groups"} <= own.keys()):
-        return in_place(optimizer, own, optimizer.load_state_dict)
-    return Optimizer(
-        optimizer, owners, {k: v for k, v in own.items() if k not in ("state", "param_groups")}
-    )
+def open_optimizer(
+    optimizer: TorchOptimizer, owners: Owners, live: "type[Optimizer] | None" = None
+) -> Live:
+    """`optimizer` by parameter name; as an object, if its state is not where PyTorch keeps it."""
+    live = live or Optimizer
+    state = getattr(optimizer, "state", None)
+    inner = [value for value in vars(optimizer).values() if isinstance(value, TorchOptimizer)]
+    extra = {}
+    if type(optimizer).state_dict is not TorchOptimizer.state_dict:
+        own = optimizer.state_dict()
+        is_usual = isinstance(own, dict) and {"state", "param_groups"} <= own.keys()
+        if not is_usual or state is None or any(other.state is not state for other in inner):
+            return in_place(optimizer, own, optimizer.load_state_dict)
+        extra = {key: value for key, value in own.items() if key not in ("state", "param_groups")}
+    for other in () if extra else inner:
+        if other.state is state and other.param_groups is optimizer.param_groups:
+            return open_optimizer(other, owners, live)  # a wrapper that only passes calls on
+    return live(optimizer, owners, extra)
 
 
 class Optimizer(LiveOptimizer):
@@ -46,50 +55,31 @@ class Optimizer(LiveOptimizer):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.named, prefixes = name_parameters(parameters, owners())
         self.places: dict[Hashable, tuple[Any, Named, dict[str, Any]]] = {}
-        self.groups, groups = [], []
+        self.groups = [self._slots(group) for group in optimizer.param_groups]
         entries, notes = {}, {}
-        for group in optimizer.param_groups:
-            slots = []
-            for parameter in group["params"]:
-                for named in self.named[id(parameter)]:
-                    name = named.names[0]
-                    self.places[name] = parameter, named, group
-                    slots.append(
-                        Slot(
-                            tuple(named.names),
-                            hold(named.member.leaf, (name,)).spec,
-                            self.holds(parameter, named),
-                        )
-                    )
-                    if entry := self.entry(parameter, named):
-                        entries[name], notes[name] = entry, _note(slots[-1].spec, parameter, entry)
-            self.groups.append(slots)
-            groups.append(group | {"params": [slot.names[0] for slot in slots]})
-            groups[-1].pop("param_names", None)
-        ours = {id(p) for p in parameters}
-        other = {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}
-        if any(
-            torch.is_tensor(key) and id(key) not in ours and value
-            for key, value in optimizer.state.items()
-        ):
-            raise ValueError(
-                f"{type(optimizer).__name__} has state for a tensor that is in none of its groups."
-            )
-        meta: dict[str, Any] = {"class": type(optimizer).__name__, "owners": prefixes}
-        meta["options"] = sorted(
-            set(map(str, getattr(optimizer, "defaults", ()))) - {"differentiable"}
-        )
-        if isinstance(optimizer, torch.optim.LBFGS):
-            meta["ordered"] = True
-        if any(
-            isinstance(o, ModelState)
-            and o.meta.get("replicated")
-            and any(id(m.parameter) in ours for m in o.members.values())
-            for _, o in owners()
-        ):
-            meta["replicated"] = True
+        for slot in (slot for slots in self.groups for slot in slots):
+            parameter, named, _ = self.places[name := slot.names[0]]
+            if entry := self.entry(parameter, named):
+                entries[name], notes[name] = entry, _note(slot.spec, parameter, entry)
+        groups = [
+            {key: value for key, value in group.items() if key != "param_names"}
+            | {"params": [slot.names[0] for slot in slots]}
+            for group, slots in zip(optimizer.param_groups, self.groups, strict=True)
+        ]
         parts = {"state": Group(entries, notes=notes), "param_groups": groups}
-        self.state = OptimizerState(parts | ({"other": other} if other else {}) | self.extra, meta)
+        if other := _other_state(optimizer, self.named.keys()):
+            parts["other"] = other
+        meta = _describe(optimizer, self.named.keys(), owners()) | {"owners": prefixes}
+        self.state = OptimizerState(parts | self.extra, meta)
+
+    def _slots(self, group: dict[str, Any]) -> list[Slot]:
+        slots = []
+        for parameter in group["params"]:
+            for named in self.named[id(parameter)]:
+                self.places[named.names[0]] = parameter, named, group
+                spec = _spec(named.member.leaf, (named.names[0],))
+                slots.append(Slot(tuple(named.names), spec, self.holds(parameter, named)))
+        return slots
 
     # A bridge whose parameters are not the model's own tensors overrides these three, and `make`.
 
@@ -98,40 +88,44 @@ class Optimizer(LiveOptimizer):
 
     def entry(self, parameter: Any, named: Named) -> dict[Any, Any]:
         """The state of one named parameter, in terms of its global shape."""
-        return dict(self.optimizer.state.get(parameter) or {})
+        entry = self.optimizer.state.get(parameter, {})
+        if not isinstance(entry, Mapping):
+            raise TypeError(
+                f"{type(self.optimizer).__name__} keeps a {type(entry).__name__} as the state of "
+                f"{named.names[0]}, where a dict belongs."
+            )
+        return dict(entry)
 
     def by_parameter(self, entries: Mapping[Hashable, dict[Any, Any]]) -> dict[Any, dict[Any, Any]]:
         """The reverse of `entry`, for all parameters at once."""
         return {self.places[name][0]: entry for name, entry in entries.items()}
 
     def make(self, slot: Slot, key: Path, spec: Spec, role: str, kind: str) -> Any:
-        parameter, _, group = self.places[slot.names[0]]
-        current = (self.optimizer.state.get(parameter) or {}).get(key[0]) if len(key) == 1 else None
+        parameter, _, _ = self.places[slot.names[0]]
+        current: Any = len(key) == 1 and (self.optimizer.state.get(parameter) or {}).get(key[0])
         if kind != "torch" and not torch.is_tensor(current):
             return None
-        if role == "elementwise":
-            if lowbit.is_low_bit_optimizer(self.optimizer):
-                return (
-                    current
-                    if torch.is_tensor(current)
-                    else lowbit.new_moment(self.optimizer, _with_data(parameter), key[0])
-                )
-            if _is_reusable(current, parameter, spec):
-                return current
-            return _moment(parameter, spec)
-        if is_dtensor_type(type(current)) and tuple(current.shape) == spec.shape:  # type: ignore[union-attr]
-            return require_kind(current).empty(spec, current)
-        on_host = key == ("step",) and not (group.get("capturable") or group.get("fused"))
-        device = torch.device("cpu") if on_host else _device(parameter)
-        return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
+        with torch.inference_mode(False):  # or the next step could not change it
+            if role == "elementwise":
+                return self._moment(parameter, key, spec, current)
+            if is_dtensor_type(type(current)) and tuple(current.shape) == spec.shape:
+                return require_kind(current).empty(spec, current)
+            device = torch.device("cpu") if key == ("step",) else _device(parameter)
+            return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
+
+    def _moment(self, parameter: Any, key: Path, spec: Spec, current: Any) -> Any:
+        if not lowbit.is_low_bit_optimizer(self.optimizer):
+            return current if _is_reusable(current, parameter, spec) else _moment(parameter, spec)
+        if torch.is_tensor(current):
+            return current
+        return lowbit.new_moment(self.optimizer, _with_data(parameter), key[0])
 
     def put(self, state: OptimizerState) -> TorchOptimizer:
         optimizer = self.optimizer
-        groups, live = optimizer.param_groups, optimizer.state
         if self.extra:
-            optimizer.load_state_dict(
-                optimizer.state_dict() | {key: state[key] for key in self.extra}
-            )
+            extra = {key: state[key] for key in self.extra}
+            optimizer.load_state_dict(optimizer.state_dict() | extra)
+        groups, live = optimizer.param_groups, optimizer.state
         other_class = state.meta.get("class") != type(optimizer).__name__
         for group, saved in zip(groups, state["param_groups"], strict=True):
             options = {key: value for key, value in saved.items() if key != "params"}
@@ -143,41 +137,82 @@ class Optimizer(LiveOptimizer):
         live.update(entries | dict(state.get("other", {})))
         # The optimizer's own upgrades, such as an old int `step`, live in __setstate__.
         optimizer.__setstate__({"state": live, "param_groups": groups})
+        _place_steps(optimizer)
         return optimizer
+
+
+def _describe(
+    optimizer: TorchOptimizer, ours: Set[int], owners: Sequence[tuple[Path, Any]]
+) -> dict[str, Any]:
+    """An optimizer's meta. Only torch.optim's own classes, which are known, have an "algorithm"."""
+    kind = type(optimizer)
+    options = set(map(str, getattr(optimizer, "defaults", ()))) - {"differentiable"}
+    meta: dict[str, Any] = {"class": kind.__name__, "options": sorted(options)}
+    if kind.__module__.startswith("torch.optim."):
+        meta["algorithm"] = "Adam" if kind is torch.optim.AdamW else kind.__name__
+    if isinstance(optimizer, torch.optim.LBFGS):
+        meta["ordered"] = True
+    for _, owner in owners:
+        if isinstance(owner, ModelState) and owner.meta.get("replicated"):
+            if any(id(member.parameter) in ours for member in owner.members.values()):
+                meta["replicated"] = True
+    return meta
+
+
+def _other_state(optimizer: TorchOptimizer, ours: Set[int]) -> dict[Any, Any]:
+    """The state under keys that are not parameters."""
+    other = {}
+    for key, value in optimizer.state.items():
+        if not torch.is_tensor(key):
+            other[key] = value
+        elif id(key) not in ours and value:
+            name = type(optimizer).__name__
+            raise ValueError(f"{name} has state for a tensor that is in none of its groups.")
+    return other
+
+
+def _place_steps(optimizer: TorchOptimizer) -> None:
+    """Fused and capturable steps count on the device. Those options are the saved ones by now."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+            entry = optimizer.state.get(parameter) or {}
+            if torch.is_tensor(entry.get("step")):
+                entry["step"] = entry["step"].to(_device(parameter))
+
+
+def _spec(tensor: Any, path: Path = ()) -> Spec:
+    return hold(tensor, path).spec if is_array(tensor) else Spec(tensor.shape, tensor.dtype)
 
 
 def _note(spec: Spec, parameter: Any, entry: dict[Any, Any]) -> dict[str, Any]:
     """What a restore must know of a parameter, and the role of each array of its state."""
     note: dict[str, Any] = {"shape": list(spec.shape), "dtype": dtype_name(spec.dtype), "roles": {}}
-    for key, leaf in walk(entry):
-        if not is_array(leaf) or getattr(leaf, "is_sparse", False):
+    for key, leaf in walk(entry, is_array):
+        if not is_array(leaf):
             continue
         shape = tuple(leaf.shape)
-        is_whole = spec.sharding is not None and not (
-            is_dtensor_type(type(leaf)) or isinstance(leaf, Shard)
-        )
+        # Whether it is an ordinary array beside a sharded parameter.
+        is_whole = bool(spec.sharding) and not isinstance(leaf, Shard) and not _spec(leaf).sharding
         if shape == spec.shape and key != ("step",) and not is_whole:
             role = "elementwise"
+        elif is_whole and shape and shape == tuple(local_tensor(parameter).shape):
+            role = "local"
         else:
-            role = (
-                "local"
-                if is_whole and shape and shape == tuple(local_tensor(parameter).shape)
-                else "replicated"
-            )
+            role = "replicated"
+        note["roles"][text(key)] = role
         if is_whole and shape and spec.sharding:  # it may turn out to differ between ranks
             note["sharding"] = spec.sharding.to_json()
-        note["roles"][text(key)] = role
+        if (kind := require_kind(local(leaf)).name) != "torch":
+            note.setdefault("kinds", {})[text(key)] = kind
     return note
 
 
 def _device(parameter: Any) -> torch.device:
     if not local_tensor(parameter).is_meta:
         return local_tensor(parameter).device
-    return (
-        torch.device(parameter.device_mesh.device_type)
-        if is_dtensor_type(type(parameter))
-        else default_device()
-    )
+    if is_dtensor_type(type(parameter)):
+        return torch.device(parameter.device_mesh.device_type)
+    return default_device()
 
 
 def _with_data(parameter: Any) -> Any:
@@ -195,13 +230,11 @@ def _moment(parameter: Any, spec: Spec) -> torch.Tensor:
 
 
 def _is_reusable(current: Any, parameter: Any, spec: Spec) -> bool:
-    if not torch.is_tensor(current) or current.is_sparse or as_dtype(current.dtype) != spec.dtype:
+    if not (torch.is_tensor(current) and is_array(current)):
         return False
-    mine, theirs = hold(current).spec, hold(parameter).spec
-    shares_memory = (
-        require_kind(current).identity(current)[0] == require_kind(parameter).identity(parameter)[0]
-    )
-    return (mine.shape, mine.sharding) == (theirs.shape, theirs.sharding) and not shares_memory
+    shares_memory = is_array(parameter) and identity(current)[0] == identity(parameter)[0]
+    wanted = Spec(spec.shape, spec.dtype, _spec(parameter).sharding)
+    return _spec(current) == wanted and not shares_memory
 
 
 def _as_type_of(built: Any, saved: Any) -> Any:

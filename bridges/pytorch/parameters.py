@@ -1,4 +1,4 @@
-"""Names an optimizer's parameters, by identity, after the models and bare parameters of its tree."""
+"""Names an optimizer's parameters, by identity, after the models and parameters of its tree."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

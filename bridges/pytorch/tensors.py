@@ -1,6 +1,7 @@
 """The array kind of torch tensors."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from statetree.sharding.box import Box
 from statetree.sharding.dtypes import ML_DTYPES, DType, as_dtype, dtype_name
 from statetree.sharding.spec import Spec
 
-from . import lowbit
+from . import lowbit, subclasses
 
 # NumPy cannot take these dtypes from torch, so their bits cross as integers.
 _BITS = {getattr(torch, name): name for name in ML_DTYPES if hasattr(torch, name)}
@@ -47,19 +48,28 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory. Unlike a data pointer, it serves meta and empty ones too."""
+    """Equal for tensors that share memory. Unlike a data pointer, it serves meta ones too."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """Make `tensor` hold `data`, and stay the object that modules, ties and optimizers know."""
-    with torch.inference_mode(False):
-        if isinstance(tensor, torch.nn.Parameter):
-            data = torch.nn.Parameter(data, tensor.requires_grad)
-        else:
-            data.requires_grad_(tensor.requires_grad)
-    vars(data).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, data)  # type: ignore[no-untyped-call]
+    data.requires_grad_(tensor.requires_grad)
+    if not is_plain(tensor):  # it keeps its data in attributes
+        vars(data).update(vars(tensor) | vars(data))
+        torch.utils.swap_tensors(tensor, data)  # type: ignore[no-untyped-call]
+        return
+    # swap_tensors would take the class away too, and refuses the weakly referenced weights of RNNs.
+    torch._C._swap_tensor_impl(tensor, data)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # setting them attaches them to the new data
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether several of its elements are one place in memory."""
+    strides = tensor.stride()
+    return 0 in strides and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
 
 
 def default_device() -> torch.device:
@@ -67,28 +77,38 @@ def default_device() -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+_spec = lru_cache(maxsize=1024)(Spec)
+
+
 class TensorKind(ArrayKind):
     name = "torch"
+
+    def accepts(self, array: torch.Tensor) -> bool:
+        if type(array) is torch.Tensor or type(array) is torch.nn.Parameter:
+            return not array.is_sparse
+        return not subclasses.is_wrapper(array)
 
     def spec(self, array: torch.Tensor) -> Spec:
         if isinstance(array, torch.nn.parameter.UninitializedTensorMixin):
             raise TypeError("it belongs to a lazy module that has not run yet")
         if array.layout != torch.strided or array.is_nested or array.is_quantized:
+            if array.is_quantized or array.is_nested:
+                what = "quantized" if array.is_quantized else "nested"
+                raise TypeError(f"a {what} tensor cannot be stored; save its parts instead")
+            raise TypeError(f"a tensor of layout {array.layout} cannot be stored; use to_sparse()")
+        if is_plain(array):
+            return _spec(array.shape, array.dtype)
+        if not lowbit.is_coded(array):
             raise TypeError(
-                f"a {'quantized' if array.is_quantized else 'nested or sparse'} tensor cannot be stored here"
+                f"the tensor subclass {type(array).__name__} cannot be stored: it has no "
+                "__tensor_flatten__, or lies inside a DTensor"
             )
-        if not is_plain(array) and not lowbit.is_coded(array):
-            raise TypeError(f"the tensor subclass {type(array).__name__} cannot be stored here")
-        return Spec(array.shape, array.dtype)
+        return _spec(array.shape, torch.float32)  # which its codes decode to exactly
 
     def parts(self, array: torch.Tensor) -> list[Part]:
         data = array.detach() if array.requires_grad else array
-        return [
-            Part(
-                Box.whole(tuple(array.shape)),
-                lowbit.coded(array) if lowbit.is_coded(array) else data,
-            )
-        ]
+        whole = Box.whole(tuple(array.shape))
+        return [Part(whole, lowbit.coded(array) if lowbit.is_coded(array) else data)]
 
     def identity(self, array: torch.Tensor) -> tuple[Hashable, ...]:
         if lowbit.is_coded(array):
@@ -115,16 +135,13 @@ class TensorKind(ArrayKind):
     def writable(self, array: torch.Tensor) -> torch.Tensor:
         if array.is_meta:
             self.materialize(array, default_device())
-        elif is_plain(array) and any(
-            n > 1 and not s for n, s in zip(array.shape, array.stride(), strict=True)
-        ):
-            array.data = torch.empty(
-                array.shape, dtype=array.dtype, device=array.device
-            )  # it was expanded
+        elif is_plain(array) and _is_expanded(array):
+            array.data = torch.empty(array.shape, dtype=array.dtype, device=array.device)
         return array
 
     def materialize(self, array: torch.Tensor, device: torch.device) -> None:
-        swap_in(array, torch.empty_like(array.detach(), device=device))
+        with torch.inference_mode(False):
+            swap_in(array, torch.empty_like(array.detach(), device=device))
 
     def filled(self, array: torch.Tensor) -> torch.Tensor:
         if not array.is_inference():  # autograd did not see the writes through NumPy
@@ -140,6 +157,8 @@ class TensorKind(ArrayKind):
     def put(self, data: torch.Tensor, values: Array) -> None:
         with torch.inference_mode(data.is_inference()), torch.no_grad():
             data.copy_(from_numpy(values))
+        if data.is_cuda:  # this is not the user's thread, so it may not be the user's stream
+            torch.cuda.current_stream(data.device).synchronize()
 
 
 TENSOR = TensorKind()

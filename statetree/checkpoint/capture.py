@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import registry
 from ..arrays.held import is_array
-from ..live import Live
+from ..live import Bridge, Live
 from ..tree.nodes import children, descend, rebuild, unwrap, walk
 from ..tree.paths import Path
 from ..tree.states import ModelState
@@ -22,7 +22,7 @@ class Scope:
 
     def live(self, obj: Any) -> Live | None:
         if id(obj) not in self._open:
-            bridge = registry.bridge_of(obj)
+            bridge = _bridge_of(obj)
             if bridge is None:
                 return None
             self._open[id(obj)] = obj, bridge.open(obj, self.owners)
@@ -32,15 +32,21 @@ class Scope:
         """The tree's models, as `ModelState`s, and its bare arrays: what can name a parameter."""
         if self._owners is None:
             self._owners = []
-            for path, node in walk(
-                self._tree, lambda n: isinstance(n, ModelState) or bool(registry.bridge_of(n))
-            ):
-                bridge = registry.bridge_of(node)
+            for path, node in walk(self._tree, _is_whole):
+                bridge = _bridge_of(node)
                 if bridge and bridge.is_model and (live := self.live(node)):
                     self._owners.append((path, live.state))
                 elif isinstance(node, ModelState) or is_array(node):
                     self._owners.append((path, node))
         return self._owners
+
+
+def _bridge_of(obj: Any) -> Bridge | None:
+    return None if is_array(obj) else registry.bridge_of(obj)
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, ModelState) or is_array(node) or bool(registry.bridge_of(node))
 
 
 def require_tree(tree: Any, function: str) -> None:
@@ -59,7 +65,7 @@ def capture(tree: Any) -> Any:
 
     def visit(node: Any, path: Path, above: tuple[int, ...]) -> Any:
         node = unwrap(node)
-        if node is None or type(node) in (bool, int, float, str):
+        if node is None or type(node) in (bool, int, float, str) or is_array(node):
             return node
         live = scope.live(node)
         state = node if live is None else live.state
@@ -67,8 +73,6 @@ def capture(tree: Any) -> Any:
         if below is None:
             return state
         above = descend(node, path, above)
-        return rebuild(
-            state, {key: visit(child, (*path, key), above) for key, child in below.items()}
-        )
+        return rebuild(state, {k: visit(v, (*path, k), above) for k, v in below.items()})
 
     return visit(tree, (), ())

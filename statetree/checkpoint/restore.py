@@ -8,10 +8,11 @@ from typing import Any
 
 from .. import registry
 from ..arrays import pump
-from ..errors import CorruptError, StateTreeError
-from ..plan.match import ABSENT, Matcher
-from ..plan.match_live import match_live
+from ..errors import CorruptError, MismatchError, StateTreeError
+from ..plan.match import Matcher
+from ..plan.matching import ABSENT, Build
 from ..plan.report import Report
+from ..progress import Progress
 from ..tree.nodes import Root
 from ..tree.paths import Globs, Selection
 from ..tree.values import Doc
@@ -24,6 +25,7 @@ from .world import TIMEOUT, World, find_world
 
 _CHANGED = "The tree was partly overwritten: restore it again before you use it."
 _UNCHANGED = "Nothing in the tree was changed."
+_NAMED = 20  # paths in one warning
 
 
 def restore(
@@ -46,52 +48,41 @@ def restore(
 
     Everything is checked before anything changes: one `MismatchError` lists each missing, extra
     and misshapen leaf. `only` and `skip` are globs over paths such as "model/lm_head.*".
-    `strict=False` loads what fits, and warns of the rest.
+    `strict=False` loads what fits, and warns of the rest. An error that comes later, such as a
+    damaged file, says whether the tree was changed.
+
+    `timeout` is in seconds without progress, and `memory` bounds the bytes that a rank holds
+    beyond the tree. With `collective=False` one process restores alone.
     """
     background.join()
     started, world = time.monotonic(), find_world(group, collective)
-    changed = False
+    outcome = ""
     try:
         with Call(world, "restore", timeout) as call:
             require_tree(tree, "restore")
             if isinstance(tree, Root):
                 raise TypeError("restore takes the tree first and the checkpoint second.")
             check_memory(memory)
-            selection, saved = Selection(only, skip), resolve(source)
-            name = saved.path if isinstance(saved, Checkpoint) else "the source"
+            selection, saved = Selection(only, skip), resolve(source, tree)
             seats = [(world.position, len(world.ranks))] if collective else _seats(find_world())
-            matcher = Matcher(
-                Scope(tree).live, match_live, selection, world.rank, seats, pure=False
-            )
+            matcher = Matcher(Scope(tree).live, selection, world.rank, seats, pure=False)
             build = matcher.match(tree, saved)
-            save_id = (
-                saved._stored.manifest.id
-                if isinstance(saved, Checkpoint) and saved._stored
-                else None
-            )
-
-            def judge(messages: list[list[Doc]]) -> Doc:
-                _require_one_checkpoint([(found, where) for _, found, where in messages], world)
-                return Report.join([doc for doc, *_ in messages]).judge(
-                    name, selection.globs, strict, False
-                )
-
-            if warning := call.agree([asdict(matcher.settle()), save_id, name], judge):
+            if warning := _check(matcher, saved, strict, call):
                 warnings.warn(warning, stacklevel=2)
-            changed = True
-            result = _carry_out(matcher, build, memory, call)
+            outcome = _CHANGED if matcher.fills.in_place else _UNCHANGED
+            _read(matcher, memory, "Restoring", world.leads, call)
+            call.agree()  # no object takes its state unless every rank could read
+            outcome = _CHANGED
+            result = _put(matcher, build)
             call.agree()
-    except Exception as error:
-        _say(error, _CHANGED if changed else _UNCHANGED if isinstance(error, CorruptError) else "")
+    except BaseException as error:
+        if not isinstance(error, MismatchError) or outcome:
+            _say(error, outcome or (_UNCHANGED if isinstance(error, CorruptError) else ""))
         raise
     _warn(matcher)
     if world.leads:
-        report(
-            "Restored",
-            matcher.fills.nbytes,
-            f"{'on this rank ' * (len(world.ranks) > 1)}from {name}",
-            started,
-        )
+        where = f"{'on this rank ' * (len(world.ranks) > 1)}from {_name(saved)}"
+        report("Restored", matcher.fills.nbytes, where, started)
     return result
 
 
@@ -100,21 +91,24 @@ def load(source: Any, like: Any = None, *, memory: int = pump.MEMORY) -> Any:
 
     Without `like`, arrays come whole, of the kind that was saved. `like` selects, at any depth,
     and each leaf has the kind, dtype, device and sharding of its counterpart there: a tensor,
-    DTensor, NumPy array, `Shard` or `Spec`.
+    DTensor, NumPy array, `Shard` or `Spec`. Where `like` has `None` or `{}`, all that is below
+    comes as it was saved.
     """
     if isinstance(like, str | os.PathLike):
         raise TypeError(f"load takes the path first, and got {like!r} as `like`.")
-    saved, world = resolve(source), find_world()
-    matcher = Matcher(
-        Scope(like).live, match_live, Selection(), world.rank, _seats(world), pure=True
-    )
+    check_memory(memory)
+    saved, world = resolve(source, like), find_world()
+    matcher = Matcher(Scope(like).live, Selection(), world.rank, _seats(world), pure=True)
     build = matcher.replace(ABSENT, saved, ()) if like is None else matcher.match(like, saved)
-    matcher.settle().judge(
-        saved.path if isinstance(saved, Checkpoint) else "the source", (), True, True
-    )
-    result = _carry_out(matcher, build, check_memory(memory), None)
+    matcher.settle().judge(_name(saved), (), strict=True, pure=True)
+    _read(matcher, memory, "Loading", world.leads)
+    result = _put(matcher, build)
     _warn(matcher)
     return result
+
+
+def _name(saved: Any) -> str:
+    return saved.path if isinstance(saved, Checkpoint) else "the source"
 
 
 def _seats(world: World) -> list[tuple[int, int]]:
@@ -122,36 +116,59 @@ def _seats(world: World) -> list[tuple[int, int]]:
     return [(0, 1), (world.position, len(world.ranks))]
 
 
+def _check(matcher: Matcher, saved: Any, strict: bool, call: Call) -> str | None:
+    """Raise on all ranks if the restore must not go on; else give its warning, if it has one."""
+    stored = saved._stored if isinstance(saved, Checkpoint) else None
+
+    def judge(messages: list[list[Doc]]) -> Doc:
+        _require_one_checkpoint([(found, where) for _, found, where in messages], call.world)
+        joined = Report.join([doc for doc, *_ in messages])
+        return joined.judge(_name(saved), matcher.selection.globs, strict, pure=False)
+
+    message = [asdict(matcher.settle()), stored and stored.manifest.id, _name(saved)]
+    warning: str | None = call.agree(message, judge)
+    return warning
+
+
 def _require_one_checkpoint(opened: list[tuple[str | None, str]], world: World) -> None:
+    first_id, first = opened[0]
     for rank, (save_id, where) in zip(world.ranks, opened, strict=True):
-        if save_id and opened[0][0] and save_id != opened[0][0]:
+        if save_id and first_id and save_id != first_id:
             raise StateTreeError(
-                f"Ranks {world.ranks[0]} and {rank} opened different checkpoints, at {opened[0][1]} and "
+                f"Ranks {world.ranks[0]} and {rank} opened different checkpoints, at {first} and "
                 f"{where}. For each rank to restore one of its own, pass collective=False."
             )
 
 
-def _carry_out(matcher: Matcher, build: Any, memory: int, call: Call | None) -> Any:
+def _read(matcher: Matcher, memory: int, label: str, show: bool, call: Call | None = None) -> None:
     for prepare in matcher.before:
         prepare()
     jobs = matcher.fills.jobs()
     if bridge := registry.torch_bridge():
         bridge.synchronize()
-    pump.run(jobs, memory, call)
+    with Progress(label, matcher.fills.nbytes, show) as progress:
+        pump.run(progress.track(jobs), memory, call)
     matcher.fills.finish()
+
+
+def _put(matcher: Matcher, build: Build) -> Any:
     result = build()
     for check in matcher.after:
         check()
     return result
 
 
-def _say(error: Exception, text: str) -> None:
+def _say(error: BaseException, text: str) -> None:
     """Add a sentence to the error's own message, where people and logs will see it."""
-    if text and isinstance(error, OSError) and error.strerror:
-        error.strerror += f" {text}"
-    elif text and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]} {text}",)
-    elif text:
+    if not text:
+        return
+    if isinstance(error, OSError) and error.strerror and error.filename is None:
+        error.strerror = f"{error.strerror.rstrip('.')}. {text}"
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror += f" ({text})"
+    elif isinstance(error, Exception) and error.args == (str(error),):
+        error.args = (f"{str(error).rstrip().rstrip('.')}. {text}",)
+    else:
         error.add_note(text)
 
 
@@ -162,5 +179,5 @@ def _warn(matcher: Matcher) -> None:
         found[text] = sorted(matcher.fills.requantized)
     for text, paths in found.items():
         paths = list(dict.fromkeys(paths))
-        more = f", and {len(paths) - 20:,} more" * (len(paths) > 20)
-        warnings.warn(f"{text}: {', '.join(paths[:20])}{more}.", stacklevel=3)
+        more = f", and {len(paths) - _NAMED:,} more" * (len(paths) > _NAMED)
+        warnings.warn(f"{text}: {', '.join(paths[:_NAMED])}{more}.", stacklevel=3)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.held import Held, as_source, filled, hold, identity, writable
+from .. import registry
+from ..arrays.held import Held, filled, hold, identity, local, writable
 from ..arrays.kinds import Part
 from ..arrays.pump import BLOCK, Job
 from ..arrays.source import Source
@@ -16,7 +17,7 @@ from ..sharding.spec import Spec
 from ..tree.paths import Path, shown
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Fill:
     """`make` gives the array to fill from `source`. It is not called until everything fits."""
 
@@ -25,79 +26,101 @@ class Fill:
     saved: tuple[Hashable, ...]  # the identity of the source
     make: Callable[[], Any]
     array: Any = None
+    in_place: bool = False
 
     def result(self) -> Any:
         return self.array
 
 
 class Fills:
+    """Takes each saved array twice: as the `leaf` in the source, which ties go by, and to read."""
+
     def __init__(self) -> None:
-        self._by_target: dict[Hashable, Fill] = {}
-        self._all: list[Fill] = []
-        self._new: dict[Hashable, Fill] = {}
-        self._rivals: list[tuple[Fill, Path, Source, Any]] = []
-        self._keep: list[Any] = []  # identities hold only while their arrays live
+        self.by_target: dict[Hashable, Fill] = {}
+        self.dropped: set[str] = set()  # the paths of ties that stay as they are
         self.requantized: set[str] = set()
         self.nbytes = 0
+        self._all: list[Fill] = []
+        self._new: dict[Hashable, Fill] = {}
+        self._ties: list[tuple[Hashable, Path, Source | None, Held]] = []
+        self._keep: list[Any] = []  # identities hold only while their arrays live
 
-    def __iter__(self) -> Iterator[Fill]:
-        return iter(self._all)
+    @property
+    def in_place(self) -> bool:
+        """Whether reading writes into memory of the tree."""
+        return any(fill.in_place for fill in self._all)
 
-    def into(
-        self, target: Any, source: Any, path: Path, make: Callable[[Any], Any] = writable
-    ) -> Fill:
-        """Fill `make(target)`. Of tied targets the first is filled, and the rest must agree."""
+    def tie(self, target: Any) -> Hashable:
+        """What `by_target` knows `target` by; None if it cannot be written to."""
+        if isinstance(target, Source) or not registry.require_kind(local(target)).mutable:
+            return None
         self._keep.append(target)
-        saved, key = identity(source), identity(target)
-        first = self._by_target.get(key)
+        return identity(target)
+
+    def into(self, target: Any, held: Held, leaf: Any, source: Source, path: Path) -> Fill:
+        """Fill `target` in place. Of tied targets the first is filled, and the rest must agree."""
+        key, saved = self.tie(target), identity(leaf)
+        first = self.by_target.get(key)
         if first is None:
-            first = self._by_target[key] = self._add(source, path, saved, partial(make, target))
-        elif first.saved != saved:
-            self._rivals.append((first, path, as_source(source, path), target))
+            make = partial(writable, target)
+            first = self.by_target[key] = self._add(Fill(path, source, saved, make, target), leaf)
+            first.in_place = True
+        else:
+            self._ties.append((key, path, None if first.saved == saved else source, held))
         return first
 
-    def new(self, source: Any, path: Path, make: Callable[[], Any], like: Hashable = None) -> Fill:
-        """Fill a new array. A source that is tied gives one array for each `like`."""
-        key = identity(source), like
+    def new(
+        self,
+        leaf: Any,
+        source: Source,
+        path: Path,
+        make: Callable[[], Any],
+        like: Hashable,
+        tie: Hashable = None,
+    ) -> Fill:
+        """Fill a new array: one for each `like` of a tied `leaf`. It stands for the tie `tie`."""
+        key = identity(leaf), like
         if key not in self._new:
-            self._new[key] = self._add(source, path, key[0], make)
+            self._new[key] = self._add(Fill(path, source, key[0], make), leaf)
+        if tie is not None:
+            self.by_target.setdefault(tie, self._new[key])
         return self._new[key]
 
-    def _add(
-        self, source: Any, path: Path, saved: tuple[Hashable, ...], make: Callable[[], Any]
-    ) -> Fill:
-        self._keep.append(source)
-        self._all.append(Fill(path, as_source(source, path), saved, make))
-        return self._all[-1]
+    def _add(self, fill: Fill, leaf: Any) -> Fill:
+        self._keep.append(leaf)
+        self._all.append(fill)
+        return fill
 
-    def of(self, target: Any) -> Fill | None:
-        return self._by_target.get(identity(target))
+    def drop_conflicts(self) -> list[tuple[Path, Path]]:
+        """Leave unfilled each array that has two names in the tree, and two values in the source.
 
-    def conflicts(self) -> Iterator[tuple[Path, Path]]:
-        """Pairs of names that are one array in the tree, but two values in the source."""
-        for fill, path, other, target in self._rivals:
-            held = hold(target)
-            if not all(_equal(fill.source, other, box) for box in boxes_of(held)):
-                yield path, fill.path
-
-    def drop(self, path: Path) -> None:
-        """Leave unfilled the target that is filled under `path`."""
-        self._all = [fill for fill in self._all if fill.path != path]
-        self._by_target = {key: f for key, f in self._by_target.items() if f.path != path}
+        Gives those pairs of names.
+        """
+        pairs, gone = [], {}
+        for key, path, other, held in self._ties:
+            fill = self.by_target[key]
+            boxes = boxes_of(held)
+            if other is not None and not all(_equal(fill.source, other, box) for box in boxes):
+                pairs.append((path, fill.path))
+                gone[key] = fill
+        self.dropped = {shown(path) for key, path, *_ in self._ties if key in gone}
+        self.dropped |= {shown(fill.path) for fill in gone.values()}
+        unfilled = {self.by_target.pop(key) for key in gone}
+        self._all = [fill for fill in self._all if fill not in unfilled]
+        return pairs
 
     def jobs(self) -> Iterator[Job]:
         """Make the arrays, on this thread; then give the jobs that fill them."""
         for fill in self._all:
             fill.array = fill.make()
         work = [(fill, hold(fill.array, fill.path)) for fill in self._all]
-        if any(isinstance(fill.source, Held) for fill in self._all):
+        if any(type(fill.source) is Held for fill in self._all):
             work = self._unaliased(work)
         self.nbytes = sum(p.region.size * h.spec.dtype.itemsize for _, h in work for p in h.parts)
-        return (
-            job
-            for fill, held in work
-            for job in held.fill(fill.source, partial(self.requantized.add, shown(fill.path)))
-        )
+        return (job for fill, held in work for job in held.fill(fill.source, self._noting(fill)))
+
+    def _noting(self, fill: Fill) -> Callable[[], None]:
+        return lambda: self.requantized.add(shown(fill.path))
 
     def _unaliased(self, work: list[tuple[Fill, Held]]) -> list[tuple[Fill, Held]]:
         """Copy the in-memory sources that filling would overwrite before they are read."""

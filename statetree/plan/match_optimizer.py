@@ -1,241 +1,217 @@
 """Matches a live optimizer with saved state: by parameter name, and without running a step."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..arrays.held import as_source, empty_like, hold, is_array, writable
+from ..arrays.source import Source
 from ..live import LiveOptimizer, Slot
-from ..sharding.dtypes import DType, dtype_name, is_float
+from ..sharding.box import Box
+from ..sharding.dtypes import DType, can_cast, dtype_name
 from ..sharding.ranks import ByRank
 from ..sharding.spec import Spec
-from ..tree.nodes import Children, children, is_keyed, walk
+from ..tree.nodes import children, walk
 from ..tree.paths import Path, shown, text
 from ..tree.states import Group, OptimizerState
-from .match import ABSENT, Build, Matcher, built, given
+from .match_arrays import fitting
+from .match_groups import Pairing, Saved, match_options, pair, read
+from .match_ranks import own
+from .matching import ABSENT, Build, Matching, built, given
 
-# Where no role was recorded, these keys are known to have their parameter's shape.
-_MOMENTS = (
-    "exp_avg",
-    "exp_inf",
-    "max_exp_avg",
-    "momentum_buffer",
-    "square_avg",
-    "acc_delta",
-    "sum",
-)
-_AS_BUILT = ("params", "param_names")
+# Where no role was recorded, torch.optim's own names tell it.
+_MOMENTS = ("exp_avg", "exp_inf", "max_exp_avg", "momentum_buffer", "square_avg", "acc_delta")
+_SCALARS = ("step", "mu_product", "eta", "mu")
+# Keys of a group that do not tell one algorithm from another.
+_COMMON = {
+    *("params", "param_names", "lr", "weight_decay", "decoupled_weight_decay", "amsgrad"),
+    *("foreach", "fused", "capturable", "differentiable", "maximize"),
+}
 
 
-def match_optimizer(m: Matcher, target: Any, live: LiveOptimizer, source: Any, path: Path) -> Build:
-    saved = children(source) or {}
-    states, listed = saved.get("state", {}), saved.get("param_groups")
-    groups = (
-        [children(m.own(g, path)) or {} for g in listed]
-        if isinstance(listed, list | tuple)
-        else None
-    )
-    if (
-        not is_keyed(states)
-        or groups is None
-        or not all(isinstance(g.get("params"), list | tuple) for g in groups)
+def match_optimizer(
+    m: Matching, target: Any, live: LiveOptimizer, source: Any, path: Path
+) -> Build:
+    if not any(
+        [m.selected(source, path), m.selected(live.state, path), _names_selected(m, live, path)]
     ):
-        if not m.selected(source, path):
-            return given(target)
-        return m.misfit(path, 'wanted an optimizer\'s "state" and "param_groups"', target)
-    meta = getattr(source, "meta", {})
-    if why := _other_algorithm(meta, live.state.meta):
-        return m.misfit(path, why, target) if m.selected(source, path) else given(target)
-    pairs, moved = _pair(m, live, groups, path)
-    if moved is None:
         return given(target)
-    current, notes = live.state["state"], getattr(states, "notes", {})
-    entries: dict[Hashable, Mapping[Any, Any]] = {}
-    for slot, name in pairs:
-        entry = m.own(states[name], (*path, "state", name)) if name in states else {}
-        entries[slot.names[0]] = children(entry) or {}
-    refused = dict(live.refuses(entries))
-    builds: dict[Hashable, Build] = {name: given(entry) for name, entry in current.items()}
-    for slot, name in pairs:
-        mine, inner = slot.names[0], (*path, "state", name)
-        if not m.selected(entries[mine], inner):
-            continue
-        why = refused.get(mine) or _misfit(m, slot, entries[mine], notes.get(name), inner)
-        if why:
-            m.report.misshapen[shown(inner)] = why
-        elif not entries[mine]:
-            builds.pop(mine, None)
-        elif slot.holds:
-            allocate = partial(_allocate, m, live, slot, notes.get(name), len(inner))
-            builds[mine] = m.replace(
-                current.get(mine, ABSENT), dict(entries[mine]), inner, allocate
-            )
-    options = [
-        _options(
-            m, old, groups[i] if i < len(groups) and not moved else {}, (*path, "param_groups", i)
-        )
-        for i, old in enumerate(live.state["param_groups"])
-    ]
-    rest = {key: given(value) for key, value in live.state.items()}
-    for key in saved.keys() - {"state", "param_groups"}:
-        if key == "other" or key in live.state:
-            rest[key] = m.replace(live.state.get(key, ABSENT), saved[key], (*path, key))
-        else:
-            m.extra(saved[key], (*path, key))
-    for key in live.state.keys() - saved.keys():
-        if key != "other":
-            m.missing(live.state[key], (*path, key))
-        elif m.selected(live.state[key], (*path, key)):
-            del rest[key]
+    saved = read(m, source, live, path)
+    if saved is None:
+        return m.other_sort(target, source, path, 'an optimizer\'s "state" and "param_groups"')
+    why = _other_algorithm(saved.meta, live.state.meta)
+    pairing = Pairing(refusal=why) if why else pair(m, live, saved, path)
+    if pairing.refusal:
+        m.report.misshapen[shown(path)] = pairing.refusal
+        return given(target)
+    entries = _match_entries(m, live, saved, pairing, (*path, "state"))
+    groups = match_options(m, live, [] if pairing.moved else saved.groups, path)
+    rest = _match_rest(m, live, saved, path)
 
     def put() -> Any:
-        parts = {"state": Group(built(builds)), "param_groups": [built(group) for group in options]}
-        state = OptimizerState(built(rest) | parts, meta)
-        return state if m.pure else live.put(state)
+        parts = {"state": Group(built(entries)), "param_groups": [built(g) for g in groups]}
+        state = OptimizerState(parts | built(rest), saved.meta)
+        if m.pure:
+            return state
+        live.put(state)
+        return target
 
     return put
 
 
-def _other_algorithm(saved: Mapping[str, Any], mine: Mapping[str, Any]) -> str | None:
-    """Optimizers of two classes share their state if one's options are all among the other's."""
-    theirs, ours = set(saved.get("options", ())), set(mine.get("options", ()))
-    if saved.get("class") == mine.get("class") or theirs <= ours or ours <= theirs:
-        return None
-    return f"saved from {saved.get('class')}, whose state {mine.get('class')} cannot use"
-
-
-def _pair(
-    m: Matcher, live: LiveOptimizer, groups: list[Children], path: Path
-) -> tuple[list[tuple[Slot, Hashable]], bool | None]:
-    """Each live parameter with its saved name, and whether any has moved to another group.
-
-    The second is None if the optimizer can take none of the state.
-    """
-    where = {name: i for i, group in enumerate(groups) for name in group["params"]}
-    named = {
-        name
-        for slots in live.groups
-        for slot in slots
-        for name in slot.names
-        if isinstance(name, str)
-    }
-    pairs, moved = [], False
-    for i, slots in enumerate(live.groups):
-        listed = groups[i]["params"] if i < len(groups) else ()
-        for position, slot in enumerate(slots):
-            name = next((n for n in slot.names if isinstance(n, str) and n in where), None)
-            there = listed[position] if position < len(listed) else None
-            if name is None and there not in named and int in (type(there), type(slot.names[0])):
-                name = there
-            inner = (*path, "state", slot.names[0] if name is None else name)
-            if name is None:
-                if m.selected(live.state["state"].get(slot.names[0]), inner):
-                    m.report.missing[shown(inner)] = (
-                        "a parameter of the optimizer, but not of the saved one"
-                    )
-                continue
-            if live.state.meta.get("ordered") and name != there:
-                m.misfit(
-                    path,
-                    f"keeps one state for all its parameters, and {name} has changed its place",
-                )
-                return [], None
-            if where[name] != i and inner in m.selection:
-                m.report.misshapen[shown(inner)] = (
-                    f"saved in parameter group {where[name]}, and now in group {i}"
-                )
-                moved = True
-            pairs.append((slot, name))
-    if not m.pure:
-        paired = {name for _, name in pairs}
-        for name in where:
-            if name not in paired and (inner := (*path, "state", name)) in m.selection:
-                m.report.extra[shown(inner)] = (
-                    "a parameter of the saved optimizer, but not of this one"
-                )
-    for i in range(min(len(groups), len(live.groups)), max(len(groups), len(live.groups))):
-        if (inner := (*path, "param_groups", i)) in m.selection and (
-            i >= len(groups) or not m.pure
-        ):
-            side = m.report.missing if i >= len(groups) else m.report.extra
-            side[shown(inner)] = f"saved {len(groups)} parameter groups, wanted {len(live.groups)}"
-    return pairs, moved
-
-
-def _options(
-    m: Matcher, old: Mapping[Any, Any], saved: Children, path: Path
-) -> dict[Hashable, Build]:
-    """A group's saved options come back; any others keep the values that they were built with."""
-    builds = {key: given(value) for key, value in old.items()}
-    for key, value in saved.items():
-        if key not in _AS_BUILT:
-            builds[key] = m.replace(old.get(key, ABSENT), value, (*path, key))
-    return builds
-
-
-def _role(slot: Slot, note: Mapping[str, Any] | None, key: Path, spec: Spec) -> str:
-    role = note and note.get("roles", {}).get(text(key))
-    if role:
-        return str(role)
-    if key == ("step",):
-        return "replicated"
-    return (
-        "elementwise"
-        if spec.shape == slot.spec.shape or str(key[0]).startswith(_MOMENTS)
-        else "replicated"
+def _names_selected(m: Matching, live: LiveOptimizer, path: Path) -> bool:
+    """A parameter has a path even while it has no state."""
+    slots = (slot for slots in live.groups for slot in slots)
+    return m.selection.everything or any(
+        [(*path, "state", s.names[0]) in m.selection for s in slots]
     )
 
 
-def _misfit(
-    m: Matcher, slot: Slot, entry: Mapping[Any, Any], note: Mapping[str, Any] | None, path: Path
-) -> str | None:
-    """Why the saved state of a parameter does not fit it, if it does not."""
-    shapes_checked = False
-    for key, leaf in walk(entry, lambda node: isinstance(node, ByRank)):
-        if (*path, *key) not in m.selection:
-            continue
-        role = leaf.policy if isinstance(leaf, ByRank) else None
-        if is_array(leaf):
-            spec = as_source(leaf, (*path, *key)).spec
-            role = _role(slot, note, key, spec)
-            if role == "elementwise" and spec.shape != slot.spec.shape:
-                return f"its {text(key)} was saved as {spec}, and the parameter is {slot.spec}"
-            shapes_checked |= role == "elementwise"
-        sharding = slot.spec.sharding and slot.spec.sharding.to_json()
-        if role == "local" and (note or {}).get("sharding") != sharding:
-            return f"its {text(key)} belongs to one shard, and the parameter is sharded in another way now"
-    if note and not shapes_checked and note.get("shape") != list(slot.spec.shape):
-        return f"saved for a parameter of shape {note.get('shape')}, and this one is {slot.spec}"
-    return None
-
-
-def _dtype(slot: Slot, note: Mapping[str, Any] | None, saved: DType) -> DType:
-    """A moment that had its parameter's dtype follows the parameter; any other keeps its own."""
-    wanted = slot.spec.dtype
-    if not (is_float(saved) and is_float(wanted)):
-        return saved
-    followed = note.get("dtype") == dtype_name(saved) if note else saved.itemsize < wanted.itemsize
-    return wanted if followed else saved
-
-
-def _allocate(
-    m: Matcher,
-    live: LiveOptimizer,
-    slot: Slot,
-    note: Mapping[str, Any] | None,
-    depth: int,
-    source: Any,
-    path: Path,
-) -> Build | None:
-    saved, key = as_source(source, path), path[depth:]
-    role = _role(slot, note, key, saved.spec)
-    dtype = _dtype(slot, note, saved.spec.dtype) if role == "elementwise" else saved.spec.dtype
-    target = live.make(slot, key, Spec(saved.spec.shape, dtype), role, saved.kind)
-    if target is None:
+def _other_algorithm(saved: Mapping[str, Any], mine: Mapping[str, Any]) -> str | None:
+    """Optimizers of two classes share their state if one's options are all among the other's."""
+    if saved.get("class") == mine.get("class"):
         return None
-    held = hold(target, path)
-    if not m.fits(held.spec, held, source, path):
-        return given(ABSENT)
-    if role != "elementwise" and not m.pure:  # arrays that were one stay one
-        return m.fills.new(source, path, partial(writable, target), held.spec).result
-    return m.fills.into(target, source, path, empty_like if m.pure else writable).result
+    if "algorithm" in saved and "algorithm" in mine:
+        fits = saved["algorithm"] == mine["algorithm"]
+    else:
+        theirs, ours = (set(meta.get("options", ())) - _COMMON for meta in (saved, mine))
+        fits = theirs <= ours or ours <= theirs
+    what = saved.get("class", "another kind of optimizer")
+    return None if fits else f"saved from {what}, whose state {mine.get('class')} cannot use"
+
+
+def _match_entries(
+    m: Matching, live: LiveOptimizer, saved: Saved, pairing: Pairing, path: Path
+) -> dict[Hashable, Build]:
+    """The state of each parameter, under its live name."""
+    current = live.state["state"]
+    found = {
+        slot.names[0]: own(m, saved.entries.get(name, {}), (*path, name))
+        for slot, name in pairing.pairs
+    }
+    entries = {name: children(entry) or {} for name, entry in found.items()}
+    chosen = [s.names[0] for s, n in pairing.pairs if m.selected(entries[s.names[0]], (*path, n))]
+    refused = dict(live.refuses({name: entries[name] for name in chosen}))
+    builds: dict[Hashable, Build] = {name: given(entry) for name, entry in current.items()}
+    for slot, name in pairing.pairs:
+        mine, inner = slot.names[0], (*path, name)
+        if found[mine] is ABSENT or not m.selected(entries[mine], inner):
+            continue
+        parameter = _Parameter(m, live, slot, saved.notes.get(name), inner)
+        if not isinstance(found[mine], Mapping):
+            m.other_sort(None, found[mine], inner, "a dict")
+        elif why := refused.get(mine) or parameter.misfit(entries[mine]):
+            m.report.misshapen[shown(inner)] = why
+        elif not entries[mine]:
+            builds.pop(mine, None)
+        elif slot.holds or saved.meta.get("everywhere"):
+            old = current.get(mine, ABSENT)
+            builds[mine] = m.replace(old, entries[mine], inner, parameter.allocate)
+    return builds
+
+
+def _match_rest(
+    m: Matching, live: LiveOptimizer, saved: Saved, path: Path
+) -> dict[Hashable, Build]:
+    """State under keys that are not parameters ("other"), and the keys that a subclass adds."""
+    builds: dict[Hashable, Build] = {}
+    for key, old in live.state.items():
+        if key in ("state", "param_groups") or key in saved.rest:
+            continue
+        if key != "other":
+            builds[key] = m.missing(old, (*path, key))
+        elif not m.selected(old, (*path, key)):
+            builds[key] = given(old)
+    for key, value in saved.rest.items():
+        if key == "other" or key in live.state:
+            builds[key] = m.replace(live.state.get(key, ABSENT), value, (*path, key))
+        else:
+            m.extra(value, (*path, key))
+    return builds
+
+
+@dataclass
+class _Parameter:
+    """A live parameter and its saved state at `path`. Another library's file has no `note`."""
+
+    m: Matching
+    live: LiveOptimizer
+    slot: Slot
+    note: Mapping[str, Any] | None
+    path: Path
+
+    def misfit(self, entry: Mapping[Any, Any]) -> str | None:
+        """Why the saved state does not fit the parameter, if it does not."""
+        wanted, note, shape_checked = self.slot.spec, self.note or {}, False
+        for key, leaf in walk(entry, lambda node: type(node) is ByRank or is_array(node)):
+            if (*self.path, *key) not in self.m.selection:
+                continue
+            role = leaf.policy if type(leaf) is ByRank else None
+            if is_array(leaf):
+                spec = as_source(leaf, (*self.path, *key)).spec
+                role = self._role(key, spec)
+                if role == "elementwise" and spec.shape != wanted.shape:
+                    return f"its {text(key)} was saved as {spec}, and the parameter is {wanted}"
+                shape_checked |= role == "elementwise"
+            if role == "local" and note.get("sharding") != _sharding(wanted):
+                return (
+                    f"its {text(key)} belongs to one shard, and the parameter is sharded in "
+                    "another way now"
+                )
+        if "shape" in note and not shape_checked and note["shape"] != list(wanted.shape):
+            return f"saved for a parameter of shape {note['shape']}, and this one is {wanted}"
+        return None
+
+    def allocate(self, source: Any, path: Path) -> Build | None:
+        m, saved, key = self.m, as_source(source, path), path[len(self.path) :]
+        role = self._role(key, saved.spec)
+        dtype = self._dtype(saved) if role == "elementwise" else saved.spec.dtype
+        spec, kind = Spec(saved.spec.shape, dtype), self._kind(key, saved)
+        target = self.live.make(self.slot, key, spec, role, kind)
+        if target is None:
+            return None
+        held = hold(target, path)
+        if fitting(m, held, source, path) is None:
+            return given(ABSENT)
+        if role == "elementwise" and not m.pure:
+            return m.fills.into(target, held, source, saved, path).result
+        # Arrays that were one stay one. But a flat parameter has one `step` for all its members,
+        # which an optimizer that counts for each of them would then raise many times a step.
+        apart = role == "elementwise" or self._is_stock or key == ("step",)
+        like = id(self.live), held.spec, path if apart else None
+        make = partial(empty_like if m.pure else writable, target)
+        return m.fills.new(source, saved, path, make, like).result
+
+    @property
+    def _is_stock(self) -> bool:
+        return "algorithm" in self.live.state.meta
+
+    def _role(self, key: Path, spec: Spec) -> str:
+        if role := self.note and self.note.get("roles", {}).get(text(key)):
+            return str(role)
+        if key == ("step",) or (not spec.shape and key[0] in _SCALARS):
+            return "replicated"
+        is_moment = len(key) == 1 and str(key[0]).startswith(_MOMENTS) and self._is_stock
+        is_moment |= key in (("exp_avg",), ("exp_avg_sq",), ("sum",))
+        return "elementwise" if is_moment or spec.shape == self.slot.spec.shape else "replicated"
+
+    def _kind(self, key: Path, saved: Source) -> str:
+        """The kind that the optimizer kept; surgery may have put a NumPy array in its place."""
+        if self.note and text(key) in self.note.get("roles", ()):
+            return str(self.note.get("kinds", {}).get(text(key), "torch"))
+        return "torch" if self._is_stock else saved.kind
+
+    def _dtype(self, saved: Source) -> DType:
+        """A moment that had its parameter's dtype follows the parameter; others keep their own."""
+        dtype, wanted = saved.spec.dtype, self.slot.spec.dtype
+        if dtype == wanted or dtype.kind in "iu" or not can_cast(dtype, wanted):
+            return dtype
+        if self.note is None:  # torch.optim's own moments always have their parameter's dtype
+            return wanted if self._is_stock else dtype
+        is_coded = saved.spec.size and next(saved.coded(Box.whole(saved.spec.shape)), None)
+        return wanted if is_coded or self.note.get("dtype") == dtype_name(dtype) else dtype
+
+
+def _sharding(spec: Spec) -> Any:
+    return spec.sharding and spec.sharding.to_json()

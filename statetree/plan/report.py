@@ -1,8 +1,9 @@
 """What does not fit in a restore: gathered on each rank, joined over ranks, and put into words."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from typing import Any
 
 from ..errors import MismatchError
@@ -13,7 +14,7 @@ _SHOWN = 40
 
 @dataclass
 class Report:
-    """Paths, each with its reason. `loaded` counts the leaves that fit, `used` the globs that hit."""
+    """Paths, each with its reason. `loaded` says whether any leaf fits, `used` which globs hit."""
 
     missing: dict[str, str] = field(default_factory=dict)
     extra: dict[str, str] = field(default_factory=dict)
@@ -21,62 +22,69 @@ class Report:
     loaded: bool = False
     used: list[str] = field(default_factory=list)
 
-    def __bool__(self) -> bool:
-        return bool(self.missing or self.extra or self.misshapen)
-
     @staticmethod
     def join(docs: Sequence[dict[str, Any]]) -> "Report":
         """The ranks' reports as one. A saved leaf is extra only if no rank has a place for it."""
-        reports = [Report(**doc) for doc in {id(doc): doc for doc in docs}.values()]
-        joined = Report(extra=reports[0].extra)
-        for report in reports:
-            joined.missing |= report.missing
-            joined.misshapen |= report.misshapen
-            joined.extra = {path: why for path, why in joined.extra.items() if path in report.extra}
-            joined.loaded |= report.loaded
-            joined.used += [glob for glob in report.used if glob not in joined.used]
-        return joined
-
-    def _table(self) -> tuple[list[str], str]:
-        rows = self.misshapen | self.missing | self.extra
-        shown = [(printable(path), why) for path, why in list(rows.items())[:_SHOWN]]
-        width = min(60, max(len(path) for path, _ in shown))
-        lines = [f"  {path:<{width}}   {why}" for path, why in shown]
-        if len(rows) > _SHOWN:
-            lines.append(
-                f"  ... and {len(rows) - _SHOWN:,} more: see .missing, .extra and .misshapen"
-            )
-        return list(rows), "\n".join(lines)
-
-    def _head(self, source: str) -> str:
-        count = len(self.misshapen | self.missing | self.extra)
-        return f"{count:,} {'leaf' if count == 1 else 'leaves'} of {source} {'does' if count == 1 else 'do'} not fit"
-
-    def warning(self, source: str) -> str:
-        return f"{self._head(source)} the tree being restored, and stay as they were:\n{self._table()[1]}"
-
-    def error(self, source: str, pure: bool = False) -> MismatchError:
-        paths, table = self._table()
-        if pure:
-            text = f"{self._head(source)} `like`.\n{table}\nLeave them out of `like`, or give it the saved shapes."
-        else:
-            listed = ", ".join(json.dumps(path, ensure_ascii=False) for path in paths[:_SHOWN])
-            listed += ", ..." * (len(paths) > _SHOWN)
-            advice = f"To keep their current values, pass skip=[{listed}], or strict=False to load whatever fits."
-            if not self.loaded:
-                advice = "No leaf fits at all. To restore from a part of a checkpoint, pass statetree.open(path)[key]."
-            text = f"{self._head(source)} the tree being restored; nothing was changed.\n{table}\n{advice}"
-        return MismatchError(text, self.missing, self.extra, self.misshapen)
+        first, *others = (Report(**doc) for doc in {id(doc): doc for doc in docs}.values())
+        for report in others:
+            first.missing = first.missing | report.missing
+            first.misshapen = first.misshapen | report.misshapen
+            first.extra = _under(first.extra, report.extra) | _under(report.extra, first.extra)
+            first.loaded |= report.loaded
+            first.used = sorted({*first.used, *report.used})
+        return first
 
     def judge(self, source: str, globs: Sequence[str], strict: bool, pure: bool) -> str | None:
         """Raise if the restore must not go on; else give the warning that it needs, if any."""
         if unused := [glob for glob in globs if glob not in self.used]:
             raise MismatchError(
-                f"{', '.join(map(repr, unused))} matches no path of the tree or of {source}; nothing "
-                'was changed. Paths look like "model/fc.weight", and * matches any text.'
+                f"{', '.join(map(repr, unused))} {'match' if unused[1:] else 'matches'} no path of "
+                f"the tree or of {source}; nothing was changed. A glob covers the whole path, as "
+                'in "model/lm_head.*", and * matches any text.'
             )
-        if self and (strict or not self.loaded):
-            raise self.error(source, pure)
-        if globs and not self.loaded:
-            raise MismatchError(f"only= and skip= leave nothing to restore from {source}.")
-        return self.warning(source) if self else None
+        rows = self.misshapen | self.missing | self.extra
+        if not rows:
+            if globs and not self.loaded:
+                raise MismatchError(f"only= and skip= leave nothing to restore from {source}.")
+            return None
+        count = "1 leaf" if len(rows) == 1 else f"{len(rows):,} leaves"
+        head = f"{count} of {source} {'does' if len(rows) == 1 else 'do'} not fit"
+        if pure:
+            advice = "Leave them out of `like`, or give it the saved shapes."
+            text = f"{head} `like`.\n{_table(rows)}\n{advice}"
+        elif strict or not self.loaded:
+            head += " the tree being restored; nothing was changed."
+            text = f"{head}\n{_table(rows)}\n{self._advice(rows)}"
+        else:
+            return f"{head} the tree being restored; the rest was loaded.\n{_table(rows)}"
+        raise MismatchError(text, self.missing, self.extra, self.misshapen)
+
+    def _advice(self, paths: Collection[str]) -> str:
+        listed = [json.dumps(path, ensure_ascii=False) for path in islice(paths, _SHOWN)]
+        skip = f"skip=[{', '.join(listed + ['...'] * (len(paths) > _SHOWN))}]"
+        if not self.loaded:
+            return (
+                f"No leaf fits, so {skip if len(paths) < 4 else 'skip='} or strict=False would "
+                "leave nothing to load. To restore from one part of a checkpoint, pass "
+                "statetree.open(path)[key]."
+            )
+        verb = "keep their current values" if self.missing or self.misshapen else "leave them out"
+        return f"To {verb}, pass {skip}. To load whatever fits, pass strict=False."
+
+
+def _under(rows: dict[str, str], roots: Collection[str]) -> dict[str, str]:
+    """The rows whose paths are among `roots`, or lie under one of them."""
+    return {
+        path: why
+        for path, why in rows.items()
+        if any(root in roots for root in accumulate(path.split("/"), "{}/{}".format))
+    }
+
+
+def _table(rows: dict[str, str]) -> str:
+    shown = [(printable(path), printable(why)) for path, why in islice(rows.items(), _SHOWN)]
+    width = min(60, max(len(path) for path, _ in shown))
+    lines = [f"  {path:<{width}}   {why}" for path, why in shown]
+    if len(rows) > _SHOWN:
+        lines.append(f"  ... and {len(rows) - _SHOWN:,} more: see .missing, .extra and .misshapen")
+    return "\n".join(lines)

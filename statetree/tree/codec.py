@@ -7,11 +7,14 @@ import dataclasses
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, get_args
 
 from ..sharding.ranks import ByRank, PerRank, Policy
 from .nodes import MAX_DEPTH, Children, children, descend, unwrap, with_fields
-from .paths import Path, shown
+from .opaque import Opaque
+from .paths import Path, shown, text
 from .states import Group, ModelState, ObjectState, OptimizerState, State, versioned
 from .values import Doc, Unstorable, decode_value, encode_value
 
@@ -36,12 +39,7 @@ def encode(tree: Any, encode_array: EncodeArray | None = None, root: Path = ()) 
         try:
             return encode_value(value)
         except Unstorable:
-            name = value.__name__ if isinstance(value, type) else type(value).__name__
-            raise TypeError(
-                f"{shown(path)} {what} {'the class' if isinstance(value, type) else 'a'} {name}, "
-                "which cannot be stored without pickle. Give it state_dict and load_state_dict, "
-                f"or say how to store it: statetree.register({name}, get=..., make=...)."
-            ) from None
+            raise TypeError(f"{shown(path)} {what} {_unstorable(value, path)}") from None
 
     def visit(node: Any, path: Path, above: tuple[int, ...], policy: Callable[..., Policy]) -> Doc:
         node = unwrap(node)
@@ -68,6 +66,26 @@ def encode(tree: Any, encode_array: EncodeArray | None = None, root: Path = ()) 
         return doc | {"items": items}
 
     return visit(tree, root, (), lambda _: "same")
+
+
+def _unstorable(value: Any, path: Path) -> str:
+    """What `value` is, and what to do about it."""
+    if isinstance(value, Opaque):
+        fix = f"To leave it out, use statetree.tree.select(tree, skip={text(path)!r})."
+        return f"{value}, which cannot be stored. {fix}"
+    name = type(value).__name__
+    if isinstance(value, type | FunctionType | BuiltinFunctionType | MethodType):
+        what = f"the {'class' if isinstance(value, type) else 'function'} {value.__name__}"
+        fix = "Save its name instead, or statetree.register the type that holds it."
+    elif isinstance(value, Enum):
+        what, fix = f"a {name}", f"Register it first: statetree.register({name})."
+    else:
+        what = f"a {name}"
+        fix = (
+            "Give it state_dict and load_state_dict, or say how to store it: "
+            f"statetree.register({name}, get=..., make=...)."
+        )
+    return f"{what}, which cannot be stored without pickle. {fix}"
 
 
 def _header(node: Any) -> dict[str, Any]:
@@ -173,7 +191,9 @@ def ungroup(group: Group, below: Children, classes: Mapping[str, type[Any]]) -> 
         return defaultdict(_FACTORIES.get(group.meta.get("factory", "")), below)
     kind = classes.get(name) if name else None
     if kind is not None and dataclasses.is_dataclass(kind):
-        if set(below) <= {field.name for field in dataclasses.fields(kind)}:
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        unset = {name for name, field in fields.items() if not field.init}
+        if fields.keys() - unset <= below.keys() <= fields.keys():
             return with_fields(object.__new__(kind), below)
     elif kind is not None and tuple(below) == getattr(kind, "_fields", None):
         return kind._make(below.values())

@@ -16,6 +16,7 @@ import optree
 
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard, Spec
+from . import jax_nodes
 from .paths import Path, shown
 from .states import Group, ModelState, ObjectState, OptimizerState, State
 
@@ -39,11 +40,16 @@ def unwrap(tree: Any) -> Any:
 
 def is_stateful(value: Any) -> bool:
     """Whether `value` keeps its state behind `state_dict` and `load_state_dict`."""
-    kind = type(value)
-    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    # A wrapper may lend them through __getattr__, where a dict of settings has its keys instead.
+    owner = type(value) if isinstance(value, Mapping | type) else value
+    try:
+        return callable(owner.state_dict) and callable(owner.load_state_dict)
+    except Exception:  # a __getattr__ may raise anything
+        return False
 
 
 def is_registered_node(node: Any) -> bool:
+    jax_nodes.adopt(type(node), NAMESPACE)
     entry = optree.register_pytree_node.get(type(node), namespace=NAMESPACE)
     return entry is not None and entry.kind == optree.PyTreeKind.CUSTOM
 
@@ -117,23 +123,30 @@ def with_fields(instance: Any, fields: Children) -> Any:
 
 def refill(node: Any, new: Children) -> Any:
     """Give `node` the children `new`: in place if it is mutable, else in a new node."""
-    if isinstance(node, list | deque):
+    old = children(node) or {}
+    same_keys = [(type(key), key) for key in old] == [(type(key), key) for key in new]
+    if same_keys and all(old[key] is value for key, value in new.items()):
+        return node
+    if type(node) in (list, deque):
         node.clear()
         node.extend(new.values())
     elif is_registered_node(node):
         return rebuild(node, new)
-    elif isinstance(node, PerRank) or (
-        dataclasses.is_dataclass(node) and not node.__dataclass_params__.frozen  # type: ignore[union-attr]
-    ):
+    elif isinstance(node, PerRank) or _is_mutable_dataclass(node):
         with_fields(node, new)
     elif isinstance(node, MutableMapping):
-        if list(node) != list(new):
+        if not same_keys:
             node.clear()
         for key, value in new.items():
             node[key] = value
     else:
         return rebuild(node, new)
     return node
+
+
+def _is_mutable_dataclass(node: Any) -> bool:
+    params = getattr(type(node), "__dataclass_params__", None)
+    return params is not None and not params.frozen
 
 
 def is_keyed(node: Any) -> bool:

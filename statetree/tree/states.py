@@ -1,10 +1,11 @@
 """Typed nodes: what models, optimizers and other live objects become in a tree."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Hashable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any, ClassVar, Self
+from itertools import islice
+from typing import Any, ClassVar, NoReturn, Self
 
 from ..sharding.ranks import Policy
 from .paths import Path
@@ -24,9 +25,9 @@ class State(Mapping[Any, Any]):
         meta: Mapping[str, Any] | None = None,
         notes: Mapping[Any, Any] | None = None,
     ) -> None:
-        self._children = dict(children or {})
+        self.data = dict(children or {})
         self.meta = dict(meta or {})
-        self.notes = {key: note for key, note in (notes or {}).items() if key in self._children}
+        self.notes = {key: note for key, note in (notes or {}).items() if key in self.data}
 
     def with_children(self, children: Mapping[Any, Any]) -> Self:
         """A node of the same type and with the same facts, over other children."""
@@ -36,33 +37,53 @@ class State(Mapping[Any, Any]):
         """What it means if the array at `path`, counted from this node, differs between ranks."""
         return "same"
 
-    def __getitem__(self, key: Hashable) -> Any:
-        try:
-            return self._children[key]
-        except KeyError:
-            near = get_close_matches(str(key), [str(k) for k in self._children])
-            hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
-            raise KeyError(f"no key {key!r}{hint}") from None
+    # IPython completes `tree["a"]["` only through a __getitem__ that it knows to be harmless.
+    # This one looks in `data`, and then calls `__missing__`.
+    __getitem__: Callable[..., Any] = UserDict.__getitem__
+
+    def __missing__(self, key: Hashable) -> NoReturn:
+        keys = {str(k): k for k in self.data}
+        near = get_close_matches(str(key), keys) or [k for k in keys if str(key) in k][:3]
+        if near:
+            hint = f"did you mean {' or '.join(repr(keys[k]) for k in near)}?"
+        else:
+            listed = ", ".join(map(repr, islice(self.data, 8))) + ", ..." * (len(self) > 8)
+            hint = f"the keys are {listed}" if self else "it is empty"
+        raise KeyError(f"no key {key!r}; {hint}")
+
+    def keys(self) -> KeysView[Any]:
+        return self.data.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.data.values()
+
+    def items(self) -> ItemsView[Any, Any]:
+        return self.data.items()
 
     def __contains__(self, key: object) -> bool:
-        return key in self._children
+        return key in self.data
 
     def get(self, key: Hashable, default: Any = None) -> Any:
-        return self._children.get(key, default)
+        return self.data.get(key, default)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._children)
+        return iter(self.data)
 
     def __len__(self) -> int:
-        return len(self._children)
+        return len(self.data)
 
     def _ipython_key_completions_(self) -> list[Any]:
-        return list(self._children)
+        return list(self.data)
 
     def __repr__(self) -> str:
         from .outline import outline
 
         return outline(self)
+
+    def _repr_html_(self) -> str:
+        from ..view.html import tree_html
+
+        return tree_html(self)
 
 
 class Group(State):
@@ -80,12 +101,14 @@ class Member:
 
     `leaf` is the array to fill. `parameter` is what an optimizer holds for it, if anything: the
     leaf itself, or a flat parameter that several members share. In that case `part` gives this
-    member's `Shard` of any tensor that is laid out like the parameter.
+    member's `Shard` of any tensor that is laid out like the parameter. `changed` is called once a
+    restore has filled the leaf without the module's knowledge.
     """
 
     leaf: Any
     parameter: Any = None
     part: Callable[[Any], Any] | None = None
+    changed: Callable[[], None] | None = None
 
 
 class ModelState(State):
@@ -109,6 +132,12 @@ class ModelState(State):
     def with_children(self, children: Mapping[Any, Any]) -> Self:
         members = {k: m for k, m in self.members.items() if children.get(k) is self[k]}
         return type(self)(children, self.meta, self.notes, members)
+
+    @property
+    def _metadata(self) -> dict[str, Any] | None:
+        """The modules' versions, where `load_state_dict` looks for them."""
+        versions = self.meta.get("versions")
+        return versions and {name: dict(version) for name, version in versions.items()}
 
     def trainable(self) -> "ModelState":
         """Only the parameters that require a gradient: all that LoRA needs to save."""

@@ -1,29 +1,33 @@
 """`open`: a checkpoint as a lazy, read-only tree."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..arrays.source import Source
-from ..errors import StateTreeError
+from .. import registry
 from ..store import commit, manifest
 from ..store.folder import Folder, PathLike, locate
 from ..store.reader import Stored
 from ..tree.nodes import Root, children, walk
+from ..tree.opaque import Opaque
 from ..tree.outline import outline
-from ..tree.paths import size_text
 from ..tree.states import Group
-from .capture import capture
+from .capture import Scope, capture
 
 
 class Checkpoint(Root, Mapping[Any, Any]):
     """A saved tree whose arrays are read only when indexed. It is indexed as the tree was."""
 
     def __init__(
-        self, tree: Any, path: str, metadata: dict[str, Any], stored: Stored | None = None
+        self,
+        tree: Any,
+        path: str,
+        metadata: dict[str, Any],
+        stored: Stored | None = None,
+        format: str = "statetree",
     ) -> None:
         self.tree = Group(tree) if type(tree) is dict else tree
-        self.path, self.metadata, self._stored = path, metadata, stored
+        self.path, self.metadata, self._stored, self._format = path, metadata, stored, format
 
     def __getitem__(self, key: Any) -> Any:
         return self.tree[key]
@@ -53,45 +57,77 @@ class Checkpoint(Root, Mapping[Any, Any]):
         return list(self)
 
     def __repr__(self) -> str:
-        arrays = {id(leaf): leaf for _, leaf in walk(self.tree) if isinstance(leaf, Source)}
-        size = size_text(sum(array.spec.nbytes for array in arrays.values()))
-        return outline(self, f"Checkpoint {self.path!r}: {len(arrays):,} arrays, {size}")
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        from ..view.html import tree_html
+
+        return tree_html(self)
 
 
-def open(path: PathLike) -> Checkpoint:
+def open(path: PathLike | Iterable[PathLike]) -> Checkpoint:
     """The checkpoint at `path` as a lazy, read-only tree, with its `.metadata`.
 
     This needs no model code, process group or torch, and reads no array. A leaf has `shape`,
     `dtype` and `spec`, and indexing it as in NumPy reads only the chunks that the index touches.
+
+    `path` may also name a DCP folder, a `torch.save` file, a safetensors file or a Hugging Face
+    folder, or be a list of files that were saved one a rank. No pickle in them is run: an object
+    that is not on an allow-list becomes an opaque leaf.
     """
-    folder = locate(path)
-    found = manifest.read(folder)
-    if found is None:
-        raise _not_a_checkpoint(folder)
-    stored = Stored(folder, found)
-    return Checkpoint(stored.tree, folder.url, stored.metadata, stored)
+    if isinstance(path, Iterable) and not isinstance(path, str | bytes | Mapping):
+        if not (files := list(path)):
+            raise FileNotFoundError("open was given an empty list of files.")
+        kind, tree, metadata = registry.formats().open_files(files)
+        name = f"{files[0]}" + f" and {len(files) - 1} more" * (len(files) > 1)
+        return Checkpoint(tree, name, metadata, format=kind)
+    folder = locate(path)  # type: ignore[arg-type]
+    if found := manifest.read(folder):
+        stored = Stored(folder, found)
+        return Checkpoint(stored.tree, folder.url, stored.metadata, stored)
+    if other := registry.formats().open_path(path):
+        return Checkpoint(other.tree, folder.url, other.metadata, format=other.format)
+    raise _not_a_checkpoint(folder)
 
 
 def resolve(source: Any, target: Any = None) -> Any:
-    """A source as a tree: a path is opened, and live objects are captured."""
-    if isinstance(source, str | os.PathLike):
-        return open(source)
-    return source if isinstance(source, Checkpoint) else capture(source)
+    """A source as a tree: a path or a list of files is opened, and live objects are captured.
+
+    The models in `target` name the parts of FSDP1's local state dicts.
+    """
+    if isinstance(source, str | os.PathLike) or _lists_files(source):
+        source = open(source)
+    elif not isinstance(source, Checkpoint):
+        source = capture(source)
+    is_open = isinstance(source, Checkpoint)
+    if target is None or (is_open and source._stored):
+        return source
+    if not any(isinstance(leaf, Opaque) for _, leaf in walk(source)):
+        return source
+    named = registry.formats().name_parts(source, target, Scope(target).live)
+    return (
+        Checkpoint(named, source.path, source.metadata, None, source._format) if is_open else named
+    )
+
+
+def _lists_files(source: Any) -> bool:
+    if type(source) not in (list, tuple) or not source:
+        return False
+    are_paths = all(isinstance(item, str | os.PathLike) for item in source)
+    return are_paths and bool(registry.formats().is_list_of_files(source))
 
 
 def _not_a_checkpoint(folder: Folder) -> Exception:
     try:
         names = folder.names()
-    except NotADirectoryError:
-        return StateTreeError(
-            f"{folder} is a file, and a checkpoint is the folder that holds {manifest.FILE}."
-        )
+    except NotADirectoryError:  # a device, or a path that leads through a file
+        names = None
     if names is None:
         return FileNotFoundError(f"There is no checkpoint at {folder}: it does not exist.")
     if commit.marks(names) or any(manifest.generation_of(name) is not None for name in names):
         return FileNotFoundError(
-            f"{folder} is an unfinished checkpoint: it has no {manifest.FILE}. Its save is still running "
-            "or was stopped, or a copy of it was cut short. Use an earlier checkpoint."
+            f"{folder} is an unfinished checkpoint: it has no {manifest.FILE}. Its save is still "
+            "running or was stopped, or a copy of it was cut short. Use an earlier checkpoint."
         )
     steps = sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
     if inside := next(

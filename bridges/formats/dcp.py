@@ -1,0 +1,200 @@
+"""torch.distributed.checkpoint: a pickled index, and files of `torch.save`d chunks end to end."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path as FilePath
+from typing import Any
+
+from statetree.arrays import pump
+from statetree.arrays.coding import CodedPiece
+from statetree.arrays.source import Array, Source
+from statetree.errors import CorruptError, StateTreeError
+from statetree.sharding.box import Box, blocks
+from statetree.sharding.dtypes import dtype_name
+from statetree.sharding.spec import Spec
+from statetree.store.folder import Folder
+from statetree.tree.opaque import Opaque
+from statetree.tree.paths import Path, text
+
+from . import dcp_keys, pickles, torch_save
+from .arrays import Foreign, Pieces, Storage
+from .files import File
+from .pickles import Call, Record, Unreadable, instance, name_of
+from .tensors import dtype_of, shape_of
+
+METADATA = ".metadata"
+BY_RANK = re.compile(r"__(\d+)\.metadata")  # with `use_collectives=False` each rank writes one
+LIGHTNING = "meta.pt"  # what Lightning saves beside its sharded arrays
+FILES = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp|meta\.pt")
+
+_PACKAGE = "torch.distributed.checkpoint"
+_CHUNK = 256 << 20  # dcp.load reads a chunk whole, on each rank that wants any of it
+
+Place = tuple[File, int, int]  # a file, an offset and a length
+
+
+class _Chunk(Foreign):
+    """A saved tensor that is parsed only when it is first read."""
+
+    def __init__(self, spec: Spec, name: str, place: Place) -> None:
+        self.spec, self._name, self._place = spec, name, place
+
+    @cached_property
+    def _tensor(self) -> Foreign:
+        found, file = torch_save.read(*self._place), self._place[0]
+        if isinstance(found, Opaque):
+            raise StateTreeError(f"{self._name} in {file} is {found}. Skip it to read the rest.")
+        if not isinstance(found, Foreign) or found.spec != self.spec:
+            raise CorruptError(f"{file} does not hold the chunk of {self._name} that it should.")
+        return found
+
+    def storages(self) -> Iterator[Storage]:
+        return self._tensor.storages()
+
+    def read(self, box: Box, into: Array) -> None:
+        self._tensor.read(box, into)
+
+    def coded(self, box: Box) -> Iterator[CodedPiece]:
+        return self._tensor.coded(box)
+
+
+def read(folder: Folder, name: str) -> Any:
+    """The tree that the index `name` describes."""
+    index = File(folder, name)
+    index.head()
+    with index.parsing("its pickle"):
+        metadata = pickles.parse(index.stream())
+        if name_of(metadata) != f"{_PACKAGE}.metadata.Metadata":
+            found = name_of(metadata) or type(metadata).__name__
+            raise StateTreeError(f"{index} holds a pickled {found!r} in place of DCP's Metadata.")
+        places = _places(index, folder, metadata.fields["storage_data"])
+        paths = metadata.fields.get("planner_data")
+        paths = paths if isinstance(paths, dict) else {}
+        leaves = {
+            tuple(paths.get(key, (key,))): _leaf(key, entry, places)
+            for key, entry in metadata.fields["state_dict_metadata"].items()
+        }
+        return dcp_keys.nest(leaves)
+
+
+def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[Hashable, Place]:
+    """Where each chunk lies, by name and offset. Every file is checked to be long enough."""
+    ends: dict[str, int] = {}
+    spans = {}
+    for key, entry in stored.items():
+        what, where = key.fields, entry.fields
+        if transforms := where.get("transform_descriptors"):
+            raise StateTreeError(
+                f"{folder} was saved through {transforms}, which only DCP itself can undo."
+            )
+        name, offset = where["relative_path"], what.get("offset")
+        spans[what["fqn"], None if offset is None else shape_of(offset)] = where
+        ends[name] = max(ends.get(name, 0), where["offset"] + where["length"])
+    files = {}
+
+    def find(name: str) -> None:
+        files[name] = File.named_by(index, folder, name)
+        files[name].require(ends[name])
+
+    pump.run(pump.Job(0, partial(find, name), folder.threads) for name in ends)
+    return {k: (files[w["relative_path"]], w["offset"], w["length"]) for k, w in spans.items()}
+
+
+def _leaf(key: str, entry: Record, places: Mapping[Hashable, Place]) -> Any:
+    if name_of(entry) == f"{_PACKAGE}.metadata.BytesStorageMetadata":
+        return torch_save.read(*places[key, None])
+    if name_of(entry) != f"{_PACKAGE}.metadata.TensorStorageMetadata":
+        return Opaque(name_of(entry))
+    properties = entry.fields["properties"]
+    try:
+        dtype = dtype_of(properties.fields.get("dtype") or properties.state[0])
+    except Unreadable as why:
+        return Opaque(*why.args)
+    pieces = []
+    for chunk in entry.fields["chunks"]:
+        box = Box(shape_of(chunk.fields["offsets"]), shape_of(chunk.fields["sizes"]))
+        if box.size:
+            pieces.append((box, _Chunk(Spec(box.shape, dtype), key, places[key, box.offset])))
+    return Pieces(Spec(shape_of(entry.fields["size"]), dtype), pieces)
+
+
+class _Cut(Source):
+    """One box of an array, as an array."""
+
+    def __init__(self, source: Source, box: Box) -> None:
+        self.spec, self._source, self._at = Spec(box.shape, source.spec.dtype), source, box.offset
+
+    def read(self, box: Box, into: Array) -> None:
+        self._source.read(box.moved(self._at), into)
+
+
+def by_key(tree: Mapping[Any, Any]) -> dict[str, tuple[Path, Any]]:
+    """The leaves, with their paths, under the dotted keys that DCP would give them."""
+    leaves: dict[str, tuple[Path, Any]] = {}
+    for path, leaf in dcp_keys.flatten(tree):
+        first, _ = leaves.setdefault(key := ".".join(map(str, path)), (path, leaf))
+        if first is not path:
+            raise ValueError(f"DCP would call both {text(first)} and {text(path)} {key!r}.")
+    return leaves
+
+
+def write(
+    leaves: Mapping[str, tuple[Path, Any]], folder: FilePath, advance: Callable[[int], None]
+) -> None:
+    entries, stored, name = {}, {}, "__0_0.distcp"
+    with open(folder / name, "wb") as out:
+
+        def append(value: Any, **index: Any) -> None:
+            start = out.tell()
+            torch_save.write(value, out, advance)
+            where = {"relative_path": name, "offset": start, "length": out.tell() - start}
+            place = instance(f"{_PACKAGE}.filesystem._StorageInfo", where)
+            stored[_of("MetadataIndex", **index)] = place
+
+        for key, (_, leaf) in leaves.items():
+            if not isinstance(leaf, Source):
+                entries[key] = _of("BytesStorageMetadata")
+                append(leaf, fqn=key)
+                continue
+            whole = Box.whole(leaf.spec.shape)
+            boxes = list(blocks(whole, _CHUNK // leaf.spec.dtype.itemsize)) or [whole]
+            entries[key] = _tensor_entry(leaf.spec, boxes)
+            for number, box in enumerate(boxes):
+                chunk = leaf if box == whole else _Cut(leaf, box)
+                append(chunk, fqn=key, offset=_size(box.offset), index=number)
+    metadata = _of(
+        "Metadata",
+        state_dict_metadata=entries,
+        planner_data={key: path for key, (path, _) in leaves.items()},
+        storage_data=stored,
+        version="1.0.0",
+    )
+    (folder / METADATA).write_bytes(pickles.dumps(metadata))
+
+
+def _of(kind: str, **fields: Any) -> Call:
+    return instance(f"{_PACKAGE}.metadata.{kind}", fields)
+
+
+def _size(shape: tuple[int, ...]) -> Call:
+    return Call("torch.Size", (shape,))
+
+
+def _tensor_entry(spec: Spec, boxes: list[Box]) -> Call:
+    properties = (
+        Call(f"torch.{dtype_name(spec.dtype)}"),
+        Call("torch.serialization._get_layout", ("torch.strided",)),
+        False,  # requires_grad
+        Call(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING", (0,)),  # contiguous
+        False,  # pin_memory
+    )
+    return _of(
+        "TensorStorageMetadata",
+        properties=instance(f"{_PACKAGE}.metadata.TensorProperties", properties),
+        size=_size(spec.shape),
+        chunks=[
+            _of("ChunkStorageMetadata", offsets=_size(box.offset), sizes=_size(box.shape))
+            for box in boxes
+        ],
+    )

@@ -1,0 +1,155 @@
+"""Another library's file, on a disk or in an object store, read by ranges of bytes."""
+
+import io
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pickle import UnpicklingError
+from typing import IO, Any
+from zipfile import BadZipFile
+
+from statetree.errors import CorruptError
+from statetree.store.folder import Damaged, Folder, PathLike, locate
+from statetree.store.local import LocalFolder
+from statetree.tree.codec import MALFORMED
+
+_LFS = b"version https://git-lfs"
+_SMALL = 32 << 10  # a part of a file that is read in one go
+
+
+class File:
+    """One version of a file: once it is replaced, reading it is an error."""
+
+    def __init__(self, folder: Folder, key: str) -> None:
+        self.url = f"{folder.url}/{key}".removeprefix("./")
+        if isinstance(folder, LocalFolder):
+            # Links are followed, as they are not in a checkpoint: a Hugging Face cache is all links.
+            root, key = os.path.split(os.path.realpath(os.path.join(folder.root, key)))
+            folder = LocalFolder(root or "/")
+        self._folder, self._key = folder, key
+        self._version = folder.version(key)
+        self.is_local = isinstance(folder, LocalFolder)
+
+    @staticmethod
+    def at(path: PathLike) -> "File | None":
+        """The file that `path` names; None for a folder, or for nothing."""
+        place = locate(path)
+        if isinstance(place, LocalFolder):
+            parent, name = os.path.split(place.url)
+            return File(LocalFolder(parent or "."), name) if os.path.isfile(place.root) else None
+        parent, _, name = place.url.rpartition("/")
+        file = None if parent.endswith("/") else File(locate(parent), name)
+        return file if file and file.exists else None
+
+    @staticmethod
+    def named_by(index: object, folder: Folder, name: Any) -> "File":
+        """A file of `folder` that `index` says is there."""
+        if not isinstance(name, str) or {"", ".", ".."} & set(name.split("/")) or "\0" in name:
+            raise CorruptError(f"{index} names the file {name!r}, which is not in its folder.")
+        file = File(folder, name)
+        if not file.exists:
+            raise CorruptError(f"{file} is missing: it is a shard that {index} lists.")
+        return file
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def exists(self) -> bool:
+        return self._version is not None
+
+    @cached_property
+    def size(self) -> int:
+        if isinstance(self._folder, LocalFolder):
+            return os.path.getsize(os.path.join(self._folder.root, self._key))
+        # tensorstore does not tell an object's size, only whether it has a byte.
+        return bisect_left(range(1 << 43), True, key=lambda at: not self.reaches(at + 1))
+
+    def reaches(self, stop: int) -> bool:
+        """Whether the file has `stop` bytes or more."""
+        if self.is_local or stop <= 0:
+            return stop <= 0 or self.size >= stop
+        try:
+            self._folder.read_into(self._key, stop - 1, [bytearray(1)], None)
+        except Damaged:
+            return False
+        return True
+
+    def require(self, stop: int) -> None:
+        if not self.reaches(stop):
+            self.head()
+            raise self.truncated(f"it has {self.size:,} bytes, and its data ends at {stop:,}")
+
+    def truncated(self, how: str) -> CorruptError:
+        return CorruptError(f"{self} is truncated: {how}. Copy or download it again.")
+
+    def head(self) -> bytes:
+        """The first few bytes, which tell the format."""
+        head = self.read(0, 32 if self.reaches(32) else self.size)
+        if not head:
+            raise self.truncated("it is empty")
+        if head.startswith(_LFS):
+            raise CorruptError(
+                f"{self} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`."
+            )
+        return head
+
+    def read(self, offset: int, count: int) -> bytes:
+        data = bytearray(count)
+        self.read_into(offset, data)
+        return bytes(data)
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        try:
+            if len(buffer):
+                self._folder.read_into(self._key, offset, [buffer], None)
+        except Damaged as fault:
+            self._require_unchanged()
+            raise CorruptError(f"{self} {fault}.") from None
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if self._folder.version(self._key) != self._version:
+            raise CorruptError(f"{self} was changed or removed after it was opened.")
+
+    def stream(self, start: int = 0, length: int | None = None) -> IO[bytes]:
+        """A part of the file as a file of its own."""
+        length = self.size - start if length is None else length
+        if length <= _SMALL:
+            return io.BytesIO(self.read(start, length))
+        return io.BufferedReader(_Part(self, start, length), 1 << (10 if self.is_local else 16))
+
+    @contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        """Inside this, whatever a malformed file can set off becomes a `CorruptError`."""
+        try:
+            yield
+        except EOFError:
+            raise self.truncated(f"it ends in the middle of {what}") from None
+        except (*MALFORMED, BadZipFile, MemoryError, NotImplementedError, UnpicklingError) as error:
+            if "truncated" in str(error):
+                raise self.truncated(f"it ends in the middle of {what}") from None
+            raise CorruptError(f"{self} is damaged: {what} cannot be read ({error!r}).") from None
+
+
+class _Part(io.RawIOBase):
+    def __init__(self, file: File, start: int, length: int) -> None:
+        self._file, self._start, self._length, self._at = file, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, self._length)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._length - self._at))
+        self._file.read_into(self._start + self._at, memoryview(buffer)[:count])
+        self._at += count
+        return count

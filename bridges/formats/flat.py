@@ -1,0 +1,222 @@
+"""Names the parts of FSDP1's local state dicts, given the model or optimizer that they are for.
+
+A local dict holds one flat array for each wrapped module (a unit): its parameters end to end, in
+the model's order. So a model of the same architecture names them, however it is wrapped now.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+from statetree.arrays.held import identity, is_array
+from statetree.arrays.source import Source
+from statetree.errors import MismatchError
+from statetree.live import Live, LiveOptimizer
+from statetree.sharding.box import Box, Shape, ceil_div
+from statetree.sharding.ranks import ByRank
+from statetree.sharding.spec import Spec
+from statetree.tree.nodes import children, rebuild, unwrap
+from statetree.tree.opaque import Opaque
+from statetree.tree.paths import Path, shown
+from statetree.tree.states import Group, ModelState
+
+from .arrays import Pieces, Reshaped
+
+FLAT = "_flat_param"
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class Part(NamedTuple):
+    """Where a parameter lies in a flat array: the arguments of `Reshaped`."""
+
+    shape: Shape
+    start: int = 0
+    axes: Shape = ()
+
+
+Unit = dict[Hashable, Part]
+OpenLive = Callable[[Any], Live | None]
+
+
+class Unnamed(Opaque):
+    """A part of a local dict: `parts` are what was saved by `ranks` ranks."""
+
+    loadable = False
+
+    def __init__(self, name: str, parts: Sequence[Any], ranks: int) -> None:
+        super().__init__(
+            name,
+            "FSDP1's local state dicts need the model to name their parts: pass it, with its "
+            "optimizer, to statetree.restore",
+        )
+        self.parts, self.ranks = parts, ranks
+
+
+def name_parts(source: Any, target: Any, open_live: OpenLive) -> Any:
+    """`source`, with the local dicts named for which `target` has a model or an optimizer."""
+    layouts: list[list[Unit]] = []
+    axes: dict[Hashable, Shape] = {}
+
+    def model(saved: Any, target: Any, path: Path) -> Any:
+        live = open_live(target)
+        state = target if live is None else live.state
+        if isinstance(state, ModelState):
+            axes.update({name: _axes(leaf) for name, leaf in state.items()})
+        is_local = any(isinstance(v, Unnamed) for v in (children(saved) or {}).values())
+        if not (is_local and isinstance(state, ModelState) and isinstance(saved, Group)):
+            return None
+        named, units = _name_model(saved, state, path)
+        layouts.append(units)
+        return named
+
+    def optimizer(saved: Any, target: Any, path: Path) -> Any:
+        live, below = open_live(target), children(saved) or {}
+        if not (isinstance(live, LiveOptimizer) and isinstance(below.get("state"), Unnamed)):
+            return None
+        return rebuild(saved, below | _name_optimizer(below, live, layouts, axes, path))
+
+    return _replace(optimizer, _replace(model, source, target, ()), target, ())
+
+
+def _replace(name: Callable[[Any, Any, Path], Any], saved: Any, target: Any, path: Path) -> Any:
+    saved = unwrap(saved)
+    if (named := name(saved, target, path)) is not None:
+        return named
+    below, wanted = children(saved), children(target)
+    if not below or not wanted or isinstance(saved, ByRank):
+        return saved
+    return rebuild(
+        saved,
+        {
+            key: _replace(name, child, wanted[key], (*path, key)) if key in wanted else child
+            for key, child in below.items()
+        },
+    )
+
+
+def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, list[Unit]]:
+    entries = {_WRAPPERS.sub("", key): value for key, value in saved.items()}
+    flats = {k.removesuffix(FLAT): entries.pop(k) for k in list(entries) if k.endswith(FLAT)}
+    ranks = next(iter(flats.values())).ranks
+    ties: dict[Hashable, list[str]] = {}
+    for name, leaf in model.items():
+        if is_array(leaf) and model.notes.get(name) not in ("buffer", "extra"):
+            ties.setdefault(identity(leaf), []).append(name)
+    units: dict[str, Unit] = {}
+    ends = dict.fromkeys(flats, 0)
+    has_slices = False
+    for names in ties.values():
+        shape, axes = tuple(model[names[0]].shape), _axes(model[names[0]])
+        around = [prefix for prefix in flats if all(name.startswith(prefix) for name in names)]
+        if names[0] in entries:
+            # With `use_orig_params=True` each rank also saves its slice under the name.
+            value = entries[names[0]]
+            if not (isinstance(value, Source) and value.spec.shape == shape):
+                parts = list(value) if isinstance(value, ByRank) else [value]
+                parts *= 1 if _size(parts) == prod(shape) else ranks // len(parts)  # equal slices
+                value = Reshaped(_joined(parts, prod(shape), (*path, names[0])), shape, 0, axes)
+            entries |= dict.fromkeys(names, value)
+            has_slices = True
+        elif around:
+            prefix = max(around, key=len)
+            part = units.setdefault(prefix, {})[names[0]] = Part(shape, ends[prefix], axes)
+            entries |= dict.fromkeys(names, Reshaped(flats[prefix].parts[0], *part))
+            ends[prefix] += prod(shape)
+    for prefix, flat in flats.items():
+        if ends[prefix] != flat.parts[0].size and (ends[prefix] or not has_slices):
+            raise _misfit((*path, prefix + FLAT), flat.parts[0].size, ends[prefix])
+    # The order of `model.parameters()` under FSDP1: a unit comes before those inside it.
+    order = [_module_order(model, prefix) for prefix in units]
+    in_order = [unit for _, unit in sorted(zip(order, units.values(), strict=True))]
+    return Group(entries, {k: v for k, v in saved.meta.items() if k != "versions"}), in_order
+
+
+def _axes(leaf: Any) -> Shape:
+    """FSDP1 flattens a parameter in memory order, which for channels-last is not C order."""
+    if getattr(leaf, "is_contiguous", lambda: True)():
+        return ()
+    return tuple(sorted(range(leaf.ndim), key=lambda axis: -leaf.stride(axis)))
+
+
+def _module_order(model: ModelState, prefix: str) -> tuple[int, int]:
+    return next(i for i, name in enumerate(model) if name.startswith(prefix)), len(prefix)
+
+
+def _name_optimizer(
+    saved: Mapping[Any, Any],
+    live: LiveOptimizer,
+    layouts: list[list[Unit]],
+    axes: Mapping[Hashable, Shape],
+    path: Path,
+) -> dict[str, Any]:
+    """Positions stand for units or, with `use_orig_params=True`, for the parameters themselves."""
+    states, groups = saved["state"].parts, saved["param_groups"]
+    counts = [len(group["params"]) for group in groups]
+    slots = [slot for group in live.groups for slot in group]
+    names = {name for slot in slots for name in slot.names}
+    mine = ([unit for unit in units if unit.keys() <= names] for units in layouts)
+    if units := next((units for units in mine if counts == [len(units)]), None):
+        listed = [name for unit in units for name in unit]
+        groups = [{**groups[0], "params": listed}]
+    elif counts == list(map(len, live.groups)):
+        units = [
+            {at: Part(slot.spec.shape, 0, axes.get(slot.names[0], ()))}
+            for at, slot in enumerate(slots)
+        ]
+    else:
+        raise MismatchError(
+            f"{shown(path)} was saved by rank under FSDP1, with groups of {counts} parameters, and "
+            "cannot be named. Flat parameters can be if they are in one group, and the model is "
+            "restored in the same call from its local state dict.",
+            misshapen=[shown(path)],
+        )
+    named = {}
+    for position, unit in enumerate(units):
+        if entries := [state[position] for state in states if state.get(position)]:
+            named |= _split(entries, unit, (*path, "state", position))
+    return {"state": Group(named), "param_groups": groups}
+
+
+def _split(entries: list[Mapping[Any, Any]], unit: Unit, path: Path) -> dict[Hashable, Any]:
+    """The state of each parameter of a unit, from every rank's entry for the unit."""
+    named: dict[Hashable, dict[Any, Any]] = {name: {} for name in unit}
+    size = sum(prod(part.shape) for part in unit.values())
+    padded = len(entries) * ceil_div(size, len(entries))  # a flat parameter's shards are equal
+    for key, value in entries[0].items():
+        is_split = isinstance(value, Source) and bool(value.spec.shape)
+        if is_split:
+            parts = [entry[key] for entry in entries]
+            value = _joined(parts, padded if _size(parts) == padded else size, (*path, key))
+        for name, part in unit.items():
+            # A step that the parameters shared becomes a leaf of each, or it would stay shared.
+            place = part if is_split else Part(())
+            named[name][key] = Reshaped(value, *place) if isinstance(value, Source) else value
+    return named
+
+
+def _size(parts: Sequence[Any]) -> int:
+    return sum(part.spec.size for part in parts if isinstance(part, Source))
+
+
+def _joined(parts: Sequence[Any], size: int, path: Path) -> Source:
+    """The ranks' slices end to end, as one flat array."""
+    parts = [part for part in parts if isinstance(part, Source)]
+    if _size(parts) != size or not parts:
+        raise _misfit(path, _size(parts), size)
+    starts = accumulate((part.spec.size for part in parts), initial=0)
+    pieces = [
+        (Box((start,), (part.spec.size,)), Reshaped(part, (part.spec.size,)))
+        for start, part in zip(starts, parts, strict=False)
+    ]
+    return Pieces(Spec((size,), parts[0].spec.dtype), pieces)
+
+
+def _misfit(path: Path, saved: int, wanted: int) -> MismatchError:
+    return MismatchError(
+        f"{shown(path)} of FSDP1's local state dict has {saved:,} elements, and the model has "
+        f"{wanted:,} for it; nothing was changed. Only a model of the saved architecture, with the "
+        "same ties, can name the parts.",
+        misshapen=[shown(path)],
+    )

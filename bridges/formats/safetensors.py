@@ -1,0 +1,121 @@
+"""safetensors: a JSON header and raw arrays, in one file or in shards with an index."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from statetree.arrays.source import Source
+from statetree.sharding.dtypes import dtype_name
+from statetree.sharding.spec import Spec
+from statetree.tree.opaque import Opaque
+
+from .arrays import Storage, Strided, contents
+from .files import File
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+_DTYPES = {
+    **{f"{sign or 'i'}{n}".upper(): f"{sign}int{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},
+    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_TAGS = {name: tag for tag, name in _DTYPES.items()}
+_METADATA = "__metadata__"
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+def matches(head: bytes) -> bool:
+    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _LONGEST_HEADER
+
+
+def read(file: File) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A file's arrays by name, and its metadata."""
+    start = 8 + int.from_bytes(file.read(0, 8), "little")
+    file.require(start)
+    with file.parsing("its header"):
+        header = json.loads(file.read(8, start - 8))
+        metadata = dict(header.pop(_METADATA, None) or {})
+        kind = "numpy" if metadata.get("format") == "np" else "torch"
+        file.require(start + max((e["data_offsets"][1] for e in header.values()), default=0))
+        arrays = {name: _array(file, start, entry, kind) for name, entry in header.items()}
+        # safetensors' own `save_model` notes a tie as {the dropped name: the stored one}.
+        for name, stored in list(metadata.items()):
+            if stored in header and name not in header and name != "format":
+                arrays[name] = arrays[metadata.pop(name)]
+    return arrays, metadata
+
+
+def _array(file: File, start: int, entry: Mapping[str, Any], kind: str) -> Any:
+    if entry["dtype"] not in _DTYPES:
+        return Opaque("tensor", f"NumPy has no dtype for {entry['dtype']}")
+    spec, (first, stop) = Spec(entry["shape"], _DTYPES[entry["dtype"]]), entry["data_offsets"]
+    if first < 0 or stop - first != spec.nbytes:
+        raise ValueError(f"an array {spec} is said to have {stop - first:,} bytes")
+    array = Strided(spec, Storage(file, start + first, spec.nbytes))
+    array.kind = kind
+    return array
+
+
+def check(arrays: Mapping[str, Source]) -> None:
+    """Raise for an array that the format cannot hold."""
+    for name, source in arrays.items():
+        if dtype_name(source.spec.dtype) not in _TAGS or name == _METADATA:
+            raise TypeError(f"safetensors cannot hold {name}, an array {source.spec}.")
+
+
+def write_folder(
+    arrays: Mapping[str, Source], folder: Path, limit: int, advance: Callable[[int], None]
+) -> None:
+    """Shards of up to `limit` bytes, or of one array, and their index."""
+    shards: list[dict[str, Source]] = [{}]
+    homes: dict[int, dict[str, Source]] = {}
+    size = total = 0
+    for name, source in arrays.items():
+        if id(source) not in homes:
+            if size and size + source.spec.nbytes > limit:
+                shards, size = [*shards, {}], 0
+            homes[id(source)] = shards[-1]
+            size, total = size + source.spec.nbytes, total + source.spec.nbytes
+        homes[id(source)][name] = source
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
+        files |= dict.fromkeys(write(shard, folder / file, advance), file)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write(arrays: Mapping[str, Source], path: Path, advance: Callable[[int], None]) -> list[str]:
+    """Write one file, and give the names that it stores: of tied ones, only the first."""
+    first: dict[int, str] = {}
+    metadata = {"format": "pt"}  # transformers refuses a file without this
+    for name, source in arrays.items():
+        if first.setdefault(id(source), name) != name:
+            metadata[name] = first[id(source)]
+    # The widest elements come first, so that every array is aligned.
+    names = sorted(first.values(), key=lambda name: -arrays[name].spec.dtype.itemsize)
+    entries, at = {}, 0
+    for name in names:
+        spec = arrays[name].spec
+        span = at, (at := at + spec.nbytes)
+        tag = _TAGS[dtype_name(spec.dtype)]
+        entries[name] = {"dtype": tag, "shape": spec.shape, "data_offsets": span}
+    in_order = {_METADATA: metadata, **{name: entries[name] for name in first.values()}}
+    header = json.dumps(in_order, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with open(path, "wb") as out:
+        out.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            for block in contents(arrays[name]):
+                advance(out.write(block))
+    return list(first.values())

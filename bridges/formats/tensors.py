@@ -1,0 +1,183 @@
+"""The allow-list for torch's tensors: how each kind is pickled, and the lazy array for it."""
+
+from collections.abc import Callable, Hashable
+from math import prod
+from typing import Any
+
+from statetree.arrays.coding import CodedPiece, Coding
+from statetree.sharding.box import Box, Shape, ceil_div
+from statetree.sharding.dtypes import DType, as_dtype, dtype_name
+from statetree.sharding.spec import Spec
+
+from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided, c_strides
+from .pickles import STORAGE, Call, Reader, Record, Unreadable, name_of
+
+_STORAGES = {
+    "bool": "torch.BoolStorage",
+    "uint8": "torch.ByteStorage",
+    "int8": "torch.CharStorage",
+    "int16": "torch.ShortStorage",
+    "int32": "torch.IntStorage",
+    "int64": "torch.LongStorage",
+    "float16": "torch.HalfStorage",
+    "bfloat16": "torch.BFloat16Storage",
+    "float32": "torch.FloatStorage",
+    "float64": "torch.DoubleStorage",
+    "complex64": "torch.ComplexFloatStorage",
+    "complex128": "torch.ComplexDoubleStorage",
+}
+_UNTYPED = "torch.storage.UntypedStorage"
+_DTYPES = {storage: dtype for dtype, storage in _STORAGES.items()} | {_UNTYPED: "uint8"}
+_REBUILD = "torch._utils._rebuild_"
+_LOW_BITS = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}
+
+
+class TensorReader(Reader):
+    """Reads one file's pickle. `storage` finds the bytes that the pickle knows by a key."""
+
+    def __init__(self, storage: Callable[[str], Storage]) -> None:
+        super().__init__(_TENSORS)
+        self.storage = storage
+        self.views: dict[Hashable, Strided] = {}  # equal views are one leaf, so that ties stay
+
+    def array(self, record: Any) -> Foreign:
+        """A tensor inside another. If it is opaque, so is the outer one."""
+        found = self(record)
+        if not isinstance(found, Foreign):
+            raise Unreadable(found.name, found.why)
+        return found
+
+
+def pickled(spec: Spec, key: str) -> Call:
+    """How torch pickles a contiguous tensor that is all of the storage `key`."""
+    name = dtype_name(spec.dtype)
+    kind, count = (_STORAGES[name], spec.size) if name in _STORAGES else (_UNTYPED, spec.nbytes)
+    storage = Call(STORAGE, ("storage", Call(kind), key, "cpu", count))
+    hooks = Call("collections.OrderedDict", ())
+    args = storage, 0, spec.shape, c_strides(spec.shape), False, hooks
+    if name in _STORAGES:
+        return Call(f"{_REBUILD}tensor_v2", args)
+    return Call(f"{_REBUILD}tensor_v3", (*args, Call(f"torch.{name}")))
+
+
+def dtype_of(constant: Any) -> DType:
+    """The dtype that a pickled torch dtype, or class of storages, stands for."""
+    name = name_of(constant).replace("torch.cuda.", "torch.")
+    try:
+        return as_dtype(_DTYPES.get(name, name))
+    except TypeError:
+        raise Unreadable("tensor", f"NumPy has no dtype for {name}") from None
+
+
+def item_size(storage: Any) -> int:
+    """The bytes to an element of a class of storages, the quantized ones included."""
+    name = name_of(storage)
+    return (4 if "32" in name else 1) if ".Q" in name else dtype_of(storage).itemsize
+
+
+def shape_of(size: Any) -> Shape:
+    return tuple(map(int, size.args[0] if isinstance(size, Record) else size))
+
+
+def _tensor(read: TensorReader, record: Record) -> Strided:
+    saved, offset, size, strides, *rest = record.args
+    _, kind, key, _, _, *view = saved.args
+    dtype = dtype_of(rest.pop(2) if record.name.endswith("v3") else kind)
+    offset += view[0][1] if view and view[0] else 0
+    flags = frozenset(flag for flag, on in dict(*rest[2:3]).items() if on)
+    spec, strides = Spec(shape_of(size), dtype), shape_of(strides)
+    tensor = Strided(spec, read.storage(key), offset, strides, flags)
+    return read.views.setdefault((key, spec, offset, strides, flags), tensor)
+
+
+def _subclass(read: TensorReader, record: Record) -> Any:
+    rebuild, kind, args, state = record.args
+    name = name_of(kind)
+    last = name.rpartition(".")[2]
+    if name in ("torch.Tensor", "torch.nn.parameter.Parameter"):  # it only had attributes
+        return read(rebuild(*args))
+    if name.startswith("torch.distributed.") and last == "ShardedTensor":
+        return _sharded(read, *state[:3])
+    if name.startswith("torch.distributed.") and last == "DTensor":
+        record.state = state
+        return _dtensor(read, Spec(shape_of(args[2]), dtype_of(args[1])), record.fields)
+    if name.startswith("torchao.") and last in _LOW_BITS:
+        return _low_bit(read, Spec(shape_of(args[2]), dtype_of(args[1])), _LOW_BITS[last], state)
+    raise Unreadable(name)
+
+
+def _sharded(read: TensorReader, shards: list[Record], whole: Record, group: Record) -> Pieces:
+    spec = Spec(
+        shape_of(whole.fields["size"]), dtype_of(whole.fields["tensor_properties"].state[0])
+    )
+    pieces = []
+    for shard in shards:
+        array = read.array(shard.fields["tensor"])
+        offset = shape_of(shard.fields["metadata"].fields["shard_offsets"])
+        pieces.append((Box(offset, array.shape), array))
+    return Pieces(spec, pieces, (group.fields["global_rank"], group.fields["global_world_size"]))
+
+
+def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
+    layout = fields["_spec"].fields
+    mesh = layout["mesh"].fields
+    sizes, place = _mesh_shape(mesh), mesh["_coordinate_on_dim"]
+    if place is None:  # this rank is not on the mesh
+        return Pieces(spec, [])
+    plain, strided = [], []
+    for placement, size, at in zip(layout["placements"], sizes, place, strict=True):
+        kind = name_of(placement).rpartition(".")[2]
+        if kind == "Shard" or (kind == "_StridedShard" and not strided):
+            (plain if kind == "Shard" else strided).append((placement.fields["dim"], size, at))
+        elif kind != "Replicate":
+            raise Unreadable("DTensor", f"its placement is {kind}")
+    offset, shape = [0] * len(spec.shape), list(spec.shape)
+    for axis, size, at in plain + strided:  # FSDP2 cuts what tensor parallelism has left it
+        step = ceil_div(shape[axis], size)
+        skip = min(step * at, shape[axis])
+        offset[axis], shape[axis] = offset[axis] + skip, min(step, shape[axis] - skip)
+    piece = Box(tuple(offset), tuple(shape)), read.array(fields["_local_tensor"])
+    return Pieces(spec, [piece], (mesh["_rank"], prod(sizes)) if "_rank" in mesh else None)
+
+
+def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+    if "_layout" not in mesh:  # older versions of torch keep a tensor of ranks
+        return shape_of(mesh["mesh"].args[2])
+    layout = mesh["_layout"].fields
+    axes = (
+        [axis.fields["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
+    )
+    return tuple(axis if isinstance(axis, int) else prod(axis) for axis in axes)
+
+
+def _low_bit(read: TensorReader, spec: Spec, bits: int, fields: dict[str, Any]) -> LowBit:
+    codes, scales = read.array(fields["codes"]), read.array(fields["scale"])
+    table = read.array(fields["qmap"])[...].astype("<f4").tobytes() if "qmap" in fields else None
+    coding = Coding(bits, spec.size // scales.size, table)
+    piece = CodedPiece(Box.whole(spec.shape), coding, Reshaped(codes, (codes.size,)), scales)
+    return LowBit(spec, piece, (codes, scales))
+
+
+def _refused(name: str, why: str) -> Callable[[Reader, Record], Any]:
+    def build(*_: Any) -> Any:
+        raise Unreadable(name, why)
+
+    return build
+
+
+_TENSORS: dict[str, Callable[[Any, Record], Any]] = {
+    f"{_REBUILD}tensor": _tensor,
+    f"{_REBUILD}tensor_v2": _tensor,
+    f"{_REBUILD}tensor_v3": _tensor,
+    f"{_REBUILD}parameter": lambda read, record: read(record.args[0]),
+    f"{_REBUILD}parameter_with_state": lambda read, record: read(record.args[0]),
+    f"{_REBUILD}device_tensor_from_cpu_tensor": lambda read, record: read(record.args[0]),
+    f"{_REBUILD}meta_tensor_no_storage": _refused("tensor", "it was saved from the meta device"),
+    f"{_REBUILD}sparse_tensor": _refused("tensor", "it is sparse"),
+    f"{_REBUILD}qtensor": _refused("tensor", "it is quantized"),
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    # Before torch 1.13 a ShardedTensor was pickled as any object is.
+    "torch.distributed._shard.sharded_tensor.api.ShardedTensor": lambda read, record: _sharded(
+        read, *record.state[:3]
+    ),
+}

@@ -1,0 +1,28 @@
+"""`verify` for other formats: every byte is read, and checked where the format has a checksum."""
+
+from typing import Any
+
+from statetree.errors import CorruptError
+from statetree.tree.nodes import walk
+from statetree.tree.paths import shown
+
+from .arrays import Foreign
+from .flat import Unnamed
+
+
+def verify(checkpoint: Any) -> None:
+    faults: dict[str, CorruptError] = {}
+    sound = set()
+    for path, node in walk(checkpoint):
+        for _, leaf in walk(node.parts if isinstance(node, Unnamed) else node):
+            try:
+                for storage in leaf.storages() if isinstance(leaf, Foreign) else ():
+                    if storage not in sound:
+                        storage.check()
+                        sound.add(storage)
+            except CorruptError as error:
+                faults[shown(path)] = error
+    if faults:
+        lines = [f"  {path}: {error}" for path, error in list(faults.items())[:20]]
+        title = f"{len(faults)} of the leaves of {checkpoint.path} cannot be read:"
+        raise CorruptError("\n".join([title, *lines]), faults)

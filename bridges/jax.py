@@ -72,13 +72,15 @@ class _Loading:
 
     def finish(self) -> jax.Array:
         arrays = [array for buffer in self.buffers.values() for array in buffer.arrays]
+        whole = arrays[0]
+        if self.sharding is not None:
+            kind = self.sharding.memory_kind
+            arrays = [jax.device_put(a, a.sharding.with_memory_kind(kind)) for a in arrays]
+            whole = jax.make_array_from_single_device_arrays(self.shape, self.sharding, arrays)
         if self.weak:  # only a Python number makes a weakly typed array
-            return jax.device_put(arrays[0].item(), self.sharding)  # type: ignore[no-any-return]
-        if self.sharding is None:
-            return arrays[0]
-        kind = self.sharding.memory_kind
-        arrays = [jax.device_put(a, a.sharding.with_memory_kind(kind)) for a in arrays]
-        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, arrays)
+            weak = jax.numpy.full(self.shape, self.dtype.type().item())
+            whole = jax.device_put(weak.at[...].set(np.asarray(whole)), self.sharding)
+        return whole
 
 
 def _box(index: tuple[slice, ...], shape: Shape) -> Box:
@@ -107,7 +109,10 @@ def _sharding(array: Any) -> Any:
             raise TypeError("its mesh has no devices; make the call under jax.set_mesh")
         sharding = sharding.update(mesh=mesh)
     if not sharding.is_fully_addressable:
-        raise TypeError("a JAX array that spans several processes is not supported")
+        raise TypeError(
+            "a JAX array that spans several processes is not supported. Gather it first, with "
+            "jax.experimental.multihost_utils.process_allgather, and let one process save"
+        )
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
         raise TypeError("its devices hold partial sums; reduce them first")
     return sharding
@@ -134,6 +139,10 @@ class JaxKind(ArrayKind):
         return not _is_key(array)
 
     def spec(self, array: Any) -> Spec:
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError(
+                "an array inside jit, grad or vmap has no values; make the call outside"
+            )
         return Spec(array.shape, array.dtype, _named(_sharding(array)))
 
     def parts(self, array: Any) -> list[Part]:
@@ -148,6 +157,8 @@ class JaxKind(ArrayKind):
         return (id(array),)
 
     def has_data(self, array: Any) -> bool:
+        if isinstance(array, jax.core.Tracer):
+            return True  # `spec` says what is wrong with it
         return isinstance(array, jax.Array) and not array.is_deleted()
 
     def empty(self, spec: Spec, like: Any = None) -> _Loading:
@@ -157,7 +168,7 @@ class JaxKind(ArrayKind):
                 "like a NumPy array."
             )
         alike = like is not None and tuple(like.shape) == spec.shape
-        weak = alike and not spec.shape and like.weak_type
+        weak = alike and like.weak_type
         weak = weak and jax.dtypes.result_type(spec.dtype.type().item()) == spec.dtype
         return _Loading(spec, _sharding(like) if alike else None, weak)
 
@@ -206,5 +217,5 @@ BRIDGES = (Bridge(_is_key, lambda key, _: _open_key(key)),)
 
 
 def kind_of(cls: type[Any]) -> ArrayKind | None:
-    is_ours = issubclass(cls, jax.Array | jax.ShapeDtypeStruct | _Loading | _Buffer)
-    return KIND if is_ours and not issubclass(cls, jax.core.Tracer) else None
+    ours = jax.Array | jax.ShapeDtypeStruct | jax.core.Tracer | _Loading | _Buffer
+    return KIND if issubclass(cls, ours) else None

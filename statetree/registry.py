@@ -30,6 +30,8 @@ T = TypeVar("T")
 # Framework: the bridge module with its `kind_of(type)`, `KIND`, `BRIDGES` and `MAKERS`.
 _FRAMEWORKS = {"torch": ".bridges.pytorch", "jax": ".bridges.jax"}
 
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
+
 CLASSES: dict[str, type[Any]] = {}  # dataclasses and namedtuples that loading rebuilds
 _USERS: dict[type, "_Recipe"] = {}
 
@@ -57,12 +59,12 @@ def register(
     build too). Checkpoints know a leaf type by `name`, the class's by default.
 
     A dataclass, namedtuple or enum needs no functions: `register(cls)` lets `load` rebuild it.
+    For a dataclass or namedtuple that was renamed, `name` is the old name.
     """
-    if not isinstance(cls, type):
-        raise TypeError(f"register takes a class, got {cls!r}.")
+    _check_registration(cls, name, get=get, set=set, make=make)
     if get is None and set is None and make is None:
         if dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"):
-            CLASSES[name or class_name(cls)] = cls
+            CLASSES[class_name(cls)] = CLASSES[name or class_name(cls)] = cls
             return cls
         if issubclass(cls, enum.Enum):
             get, make = attrgetter("value"), cls
@@ -71,6 +73,18 @@ def register(
     _USERS.pop(cls, None)  # the latest registration of a name wins
     _USERS[cls] = _Recipe(name or class_name(cls), get, set, make)
     return cls
+
+
+def _check_registration(cls: object, name: object, **functions: object) -> None:
+    if not isinstance(cls, type):
+        raise TypeError(f"register takes a class, got {cls!r}.")
+    if cls in _PLAIN or cls is np.ndarray:
+        raise TypeError(f"statetree stores {cls.__name__} itself. Register a class of your own.")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name= takes a str, got {name!r}.")
+    for argument, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{argument}= takes a function, got {function!r}.")
 
 
 class LiveObject(Live):
@@ -129,8 +143,9 @@ def extra(name: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
         raise ModuleNotFoundError(
-            f"This needs {error.name}, which is not installed: pip install 'statetree[{name}]'",
+            f"This needs {package}, which is not installed: pip install 'statetree[{name}]'",
             name=error.name,
         ) from None
 
@@ -172,9 +187,6 @@ def maker(name: object) -> Callable[[Any], Any] | None:
     return None
 
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
-
-
 @lru_cache(maxsize=256)
 def _kind_of_type(cls: type) -> ArrayKind | None:
     if issubclass(cls, np.ndarray):
@@ -184,6 +196,8 @@ def _kind_of_type(cls: type) -> ArrayKind | None:
 
 
 def kind_of(array: Any) -> ArrayKind | None:
+    if type(array) in _USERS:  # a subclass of an array that its user takes apart
+        return None
     kind = _kind_of_type(type(array))  # type: ignore[arg-type]
     return kind if kind is not None and kind.accepts(array) else None
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import statetree as st
 from statetree import registry
 from statetree.store import manifest
 from statetree.store.folder import PathLike
+from statetree.tree.states import ObjectState
 
 from . import folders
 
@@ -17,6 +19,8 @@ with registry.extra("accelerate"):
     import torch
     from accelerate import Accelerator
     from accelerate.data_loader import SeedableRandomSampler
+
+    from ..pytorch.loaders import open_loader
 
 __all__ = ["load_state", "save_state"]
 
@@ -109,9 +113,22 @@ class _Position(st.PerRank):
     warning = "Data loaders' positions were saved for {} ranks, so these start their epoch again"
 
 
+class _StatefulLoader:
+    """accelerate's wrapper reads ahead, so it knows the position. torchdata's loader takes it."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        open_loader(self._loader.base_dataloader).put(ObjectState.of(state, {}))
+
+
 def _tree(accelerator: Accelerator, prepared: _Prepared) -> dict[str, Any]:
     """Keys are numbered as accelerate numbers its files: "model", "model_1" and so on."""
-    stateful = (loader for loader in prepared.loaders if loader.use_stateful_dataloader)
+    stateful = (_StatefulLoader(one) for one in prepared.loaders if one.use_stateful_dataloader)
     kinds = {
         "model": prepared.models,
         "optimizer": prepared.optimizers,
@@ -132,10 +149,13 @@ def _order(accelerator: Accelerator, loader: Any) -> dict[str, Any]:
     """What decides the order of the loader's current epoch, or of its next if that one is over."""
     running = loader in accelerator.gradient_state.dataloader_references
     order = {"epoch": loader.iteration + (running and loader.end_of_dataloader)}
-    if isinstance(sampler := loader.get_sampler(), SeedableRandomSampler):
+    sampler, generator = loader.get_sampler(), _generator(loader)
+    if isinstance(sampler, SeedableRandomSampler):
         order["seed"] = sampler.initial_seed
-    elif (generator := _generator(loader)) and (not running or loader.end_of_dataloader):
-        # Within an epoch it has moved on, and would give the next epoch's order.
+    elif running and not loader.end_of_dataloader:
+        # The generator has moved on, and nothing remembers where it was when the epoch began.
+        order["lost"] = generator is not None or isinstance(sampler, torch.utils.data.RandomSampler)
+    elif generator is not None:
         order["generator"] = generator.get_state().numpy().tobytes()
     return order
 
@@ -146,6 +166,12 @@ def _set_order(loader: Any, order: dict[str, Any]) -> None:
         sampler.initial_seed = order["seed"]
     if "generator" in order and (generator := _generator(loader)):
         generator.set_state(torch.frombuffer(bytearray(order["generator"]), dtype=torch.uint8))
+    if order.get("lost"):
+        warnings.warn(
+            "This was saved within a shuffled epoch, whose order may not come again. To keep it, "
+            "train with DataLoaderConfiguration(use_seedable_sampler=True).",
+            stacklevel=3,
+        )
 
 
 def _generator(loader: Any) -> Any:

@@ -1,6 +1,6 @@
 """Strategies for Lightning's `Trainer` that keep its checkpoints in statetree's format.
 
-Each takes the arguments of Lightning's strategy of the same name: `Trainer(strategy=DDPStrategy())`.
+Each takes the arguments of Lightning's strategy of that name: `Trainer(strategy=DDPStrategy())`.
 """
 
 import io

@@ -38,12 +38,12 @@ def test_a_run_goes_on_at_other_rank_counts(launch, tmp_path):
         (6, {"use_seedable_sampler": True}),
         (4, {"use_seedable_sampler": True, "use_stateful_dataloader": True}),
         (3, {"use_seedable_sampler": True, "use_stateful_dataloader": True}),
+        (6, {"use_seedable_sampler": True, "dispatch_batches": True}),
     ],
-    ids=["generator", "seedable", "stateful", "stateful-last-batch"],
+    ids=["generator", "seedable", "stateful", "stateful-last-batch", "dispatched"],
 )
-def test_a_shuffled_run_resumes_bit_for_bit(launch, stop, loading):
-    # torchdata draws a number from torch's generator when it resumes.
-    options = {"shuffle": True, "noisy": "use_stateful_dataloader" not in loading} | loading
+def test_a_shuffled_run_with_random_numbers_resumes_bit_for_bit(launch, stop, loading):
+    options = {"shuffle": True, "noisy": True} | loading
 
     def run(r):
         never_stopped = r.Job(0, **options).train(9, save_at=stop)
@@ -53,6 +53,15 @@ def test_a_shuffled_run_resumes_bit_for_bit(launch, stop, loading):
         np.testing.assert_array_equal(job.train(9), never_stopped)
 
     launch(2, run)
+
+
+def test_a_shuffled_order_that_cannot_come_back_is_warned_of(launch):
+    def run(r):
+        r.Job(0, shuffle=True).train(4, save_at=4)
+        with pytest.warns(UserWarning, match="use_seedable_sampler"):
+            r.load_state(r.Job(0, shuffle=True).accelerator, "state")
+
+    launch(1, run)
 
 
 def test_a_stateful_loader_starts_its_epoch_again_at_another_rank_count(launch):
@@ -157,3 +166,22 @@ def test_the_manuals_callback_brings_random_numbers_back_within_and_between_epoc
             np.testing.assert_array_equal(resumed, never_stopped)
 
     launch(1, run)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_accelerates_wrappers_can_be_given_to_save_and_restore_themselves(launch, sharded):
+    def stage(done):
+        def run(r):
+            job = r.Job(done, sharded=sharded)
+            state = [job.net, job.optim, job.schedule, job.progress]
+            if done:
+                st.restore(state, "0")
+            outputs = job.train(3 * done + 3)
+            st.save(state, str(done))
+            assert "0.weight" in st.open(str(done))[1]["state"]
+            return outputs
+
+        return run
+
+    launch(2, stage(0))
+    np.testing.assert_allclose(launch(3, stage(1)), task.uninterrupted(6), atol=2e-5)

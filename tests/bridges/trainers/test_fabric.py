@@ -96,8 +96,8 @@ def test_fabrics_wrappers_can_be_given_to_save_and_restore_themselves(launch):
         assert list(st.open("state.ckpt")["optim"]["state"])[0] == "0.weight"
 
     def second(r):
-        fabric, state = r.fabric_state("fsdp2", 1)
-        return r.fabric_train("fsdp2", fabric, st.restore(state, "state.ckpt"), 4)
+        fabric, state = r.fabric_state("fsdp", 1)
+        return r.fabric_train("fsdp", fabric, st.restore(state, "state.ckpt"), 4)
 
     launch(2, first)
     assert_trained(launch(2, second), 4)

@@ -234,3 +234,50 @@ def test_one_rank_of_a_job_may_load_and_save_with_a_one_device_trainer(launch):
             return task.outputs(model)
 
     assert_trained(launch(2, run), 3)
+
+
+def test_lightning_alone_resumes_from_an_export(launch):
+    def leave(r):
+        st.export(LAST, "left.ckpt", to="torch")
+        assert_trained(task.outputs(r.Model.load_from_checkpoint("left.ckpt")), 3)
+        return r.fit("single", 2, "left.ckpt", classes=r.L.pytorch.strategies)
+
+    launch(2, lambda r: r.fit("fsdp2", 1))
+    assert_trained(launch(1, leave), 6)
+
+
+def test_the_mixin_switches_the_older_package_and_its_own_launcher(launch):
+    def run(r):
+        import pytorch_lightning as pl
+
+        class Old(pl.LightningModule):
+            def __init__(self, seed):
+                super().__init__()
+                self.net = task.network(seed)
+
+            def training_step(self, batch):
+                return task.loss(self.net, batch)
+
+            def train_dataloader(self):
+                return r.loader("ddp")
+
+            configure_optimizers = r.Model.configure_optimizers
+
+        class Forked(r.ours.Checkpointing, pl.strategies.DDPStrategy):
+            pass
+
+        for epochs, count in (1, 2), (2, 3):
+            trainer = pl.Trainer(
+                strategy=Forked(start_method="fork"),
+                accelerator="cpu",
+                devices=count,
+                max_epochs=epochs,
+                callbacks=pl.callbacks.ModelCheckpoint("run", save_last=True),
+                logger=False,
+            )
+            model = Old(seed=epochs - 1)
+            model.hparams.optimizer = "AdamW"
+            trainer.fit(model, ckpt_path="last")
+        return task.outputs(model.net)
+
+    assert_trained(launch(1, run), 6)

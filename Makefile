@@ -1,17 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+PINS ?= constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: test soak lint demo bench docs
+.PHONY: test test-versions soak lint demo bench docs
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(PINS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet -c $(PINS) -e ".[$(EXTRAS)]"
 	touch $@
 
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# The suite on the oldest torch that pyproject.toml allows, the pinned one, and the newest.
+OLDEST := $(shell sed -n 's/^torch = ."torch>=\(.*\)".$$/\1/p' pyproject.toml)
+test-versions: test
+	mkdir -p build
+	grep -v '^torch==' constraints.txt > build/newest.txt
+	$(MAKE) test VENV=.venv-newest PINS=build/newest.txt
+	(cat build/newest.txt; echo torch==$(OLDEST)) > build/oldest.txt
+	grep -qx torch==$(OLDEST) constraints.txt || $(MAKE) test VENV=.venv-oldest PINS=build/oldest.txt
 
 soak: $(VENV)/.installed
 	$(BIN)/pytest -m soak --timeout 0 -s

@@ -5,7 +5,7 @@ public. Every other module is private.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import tree
 from .checkpoint.capture import capture
@@ -21,6 +21,15 @@ from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding
 from .sharding.spec import Shard, Spec
 from .tree.states import ModelState, OptimizerState
 
+if TYPE_CHECKING:
+    from .checkpoint.export import export
+    from .checkpoint.run import Run
+    from .checkpoint.save_async import save_async
+    from .checkpoint.verify import verify
+    from .view import plot
+    from .view.diff import diff
+    from .view.stats import stats
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -35,16 +44,23 @@ __all__ = [
     "OptimizerState",
     "P",
     "PerRank",
+    "Run",
     "Shard",
     "Spec",
     "StateTreeError",
     "capture",
+    "diff",
+    "export",
     "load",
     "open",
+    "plot",
     "register",
     "restore",
     "save",
+    "save_async",
+    "stats",
     "tree",
+    "verify",
 ]
 
 # Imported on first use, to keep `import statetree` quick.
@@ -64,3 +80,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'statetree' has no attribute {name!r}")
     module = import_module(_LAZY[name], __name__)
     return module if name == "plot" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

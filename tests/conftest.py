@@ -1,4 +1,10 @@
 import os
+import socket
+
+# A port of our own on which nothing listens: the endpoint of every test that starts no server.
+_nowhere = socket.socket()
+_nowhere.bind(("127.0.0.1", 0))
+_NOWHERE = f"http://127.0.0.1:{_nowhere.getsockname()[1]}"
 
 # No client may look for cloud credentials on the network, whatever a test does.
 os.environ.update(
@@ -6,7 +12,9 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
     AWS_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ENDPOINT_URL=_NOWHERE,
+    TENSORSTORE_GCS_HTTP_URL=_NOWHERE,
+    GOOGLE_AUTH_TOKEN_FOR_TESTING="test",
     GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
     OMP_NUM_THREADS="1",
     TORCHDYNAMO_DISABLE="1",
@@ -14,6 +22,9 @@ os.environ.update(
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests.gcs import gcs  # noqa: E402, F401
+from tests.s3 import proxy, s3, s3_url  # noqa: E402, F401
 
 settings.register_profile(
     "seeded",

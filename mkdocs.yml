@@ -1,0 +1,28 @@
+site_name: statetree
+theme: readthedocs
+nav:
+  - Start: index.md
+  - concepts.md
+  - bridges.md
+  - runs.md
+  - trainers.md
+  - Moving from DCP and torch.save: other-formats.md
+  - Moving from FSDP1: state-dicts.md
+  - notebook.md
+  - cli.md
+  - recipes.md
+  - api.md
+  - reliability.md
+  - performance.md
+  - comparison.md
+  - format.md
+  - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3

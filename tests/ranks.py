@@ -8,11 +8,14 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import socket
+import tempfile
 import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import cloudpickle
+import pytest
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -83,3 +86,46 @@ def on_ranks(count, fn, *args, timeout=240, may_die=False, group=True):
             process.join()
             pipe.close()
     return [results[rank] for rank in range(count)]
+
+
+class Ranks:
+    """Turns each function `test(rank, folder)` into a test that runs on `count` ranks.
+
+    The tests of one `Ranks` run one after another in the same processes, which saves starting
+    those for each. After a failure the rest go on in new ones.
+    """
+
+    def __init__(self, count):
+        self.count, self.tests, self.errors = count, [], {}
+
+    def __call__(self, fn):
+        self.tests.append(fn)
+
+        def test(request):
+            if fn not in self.errors:
+                chosen = {item.name for item in request.session.items}
+                later = self.tests[self.tests.index(fn) :]
+                self._run([f for f in later if f.__name__ in chosen and f not in self.errors])
+            if self.errors[fn]:
+                pytest.fail(self.errors[fn], pytrace=False)
+
+        # Not `wraps`: pytest would take the arguments of `fn` for fixtures.
+        test.__name__, test.__doc__ = fn.__name__, fn.__doc__
+        return test
+
+    def _run(self, tests):
+        def run(rank, root):
+            import torch.distributed as dist
+
+            for i, fn in enumerate(tests):
+                (root / str(i)).mkdir(exist_ok=True)
+                fn(rank, root / str(i))
+                dist.barrier()
+
+        with tempfile.TemporaryDirectory() as root:
+            try:
+                on_ranks(self.count, run, Path(root))
+                self.errors |= dict.fromkeys(tests)
+            except AssertionError as error:
+                *passed, failed = tests[: max(1, len(os.listdir(root)))]
+                self.errors |= dict.fromkeys(passed) | {failed: str(error)}

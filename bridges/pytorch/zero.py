@@ -1,3 +1,50 @@
-from statetree.live import Bridge
+"""`ZeroRedundancyOptimizer` and fairscale's `OSS`: each parameter's state lives whole on one rank.
 
-BRIDGES: tuple[Bridge, ...] = ()
+Both list every parameter in their own groups, and keep the state in an inner optimizer over this
+rank's share. The checkpoint is that of the inner optimizer's class over all parameters.
+"""
+
+from typing import Any
+
+from torch.optim import Optimizer as TorchOptimizer
+
+from statetree.live import Bridge, Owners
+from statetree.tree.states import OptimizerState
+
+from .optimizers import Optimizer
+from .parameters import Named
+
+_CLASSES = {("torch", "ZeroRedundancyOptimizer"), ("fairscale", "OSS")}
+
+
+def is_zero(obj: Any) -> bool:
+    return isinstance(obj, TorchOptimizer) and any(
+        (kind.__module__.partition(".")[0], kind.__name__) in _CLASSES for kind in type(obj).__mro__
+    )
+
+
+class Zero(Optimizer):
+    def __init__(self, zero: Any, owners: Owners) -> None:
+        inner = getattr(zero, "optim", None)
+        if not isinstance(inner, TorchOptimizer):
+            raise TypeError(
+                f"{type(zero).__name__} with overlap_with_ddp=True cannot be saved or restored: "
+                "its state does not exist until DDP has run, and is not a torch.optim optimizer's."
+            )
+        self.zero = zero
+        self.mine = {id(p) for group in inner.param_groups for p in group["params"]}
+        whole = object.__new__(type(inner))
+        vars(whole).update(vars(inner), param_groups=zero.param_groups)
+        super().__init__(whole, owners)
+
+    def holds(self, parameter: Any, named: Named) -> bool:
+        return id(parameter) in self.mine
+
+    def put(self, state: OptimizerState) -> TorchOptimizer:
+        super().put(state)
+        for ours, inner in zip(self.zero.param_groups, self.zero.optim.param_groups, strict=True):
+            inner.update({key: value for key, value in ours.items() if key != "params"})
+        return self.zero  # type: ignore[no-any-return]
+
+
+BRIDGES = (Bridge(is_zero, Zero),)

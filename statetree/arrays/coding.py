@@ -78,12 +78,20 @@ class Coded:
 
 
 class CodedPiece(NamedTuple):
-    """The low-bit data of one `box` of an array; `codes` and `scales` are 1-D."""
+    """The low-bit data of one `box` of an array, flattened: `codes` and `scales` are 1-D.
+
+    Element i is `table[code i] * scales[i // coding.block]`.
+    """
 
     box: Box
     coding: Coding
     codes: Source
     scales: Source
+
+    @property
+    def table(self) -> Array | None:
+        """The float32 that each code stands for; None if the codes are float8 values."""
+        return None if self.coding.table is None else np.frombuffer(self.coding.table, "<f4")
 
     def jobs(self, box: Box, into: Array) -> Iterator[Job]:
         """Decode `box`, which lies in this piece."""
@@ -96,7 +104,7 @@ class CodedPiece(NamedTuple):
         copy(into, values[skip : skip + span.size])
 
     def shared_blocks(self, box: Box, coding: Coding) -> tuple[Box, Box] | None:
-        """Where a piece of `coding` at `box` has this piece's blocks: flat ranges here and there."""
+        """The blocks that a piece of `coding` at `box` shares: as flat ranges here and there."""
         both = self.box.intersect(box)
         if both is None or coding != self.coding:
             return None

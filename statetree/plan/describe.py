@@ -5,37 +5,38 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
-import numpy as np
-from fastcrc.crc32 import iscsi as crc32c
-
 from .. import registry
-from ..arrays.coding import Coded
+from ..arrays.coding import Coded, Coding
 from ..arrays.form import Form
-from ..arrays.held import Held, as_source, has_data, hold, identity, is_array, local
-from ..arrays.pump import BLOCK
-from ..arrays.source import Array, Source
+from ..arrays.held import Held, as_source, has_data, identity, is_array, local
+from ..arrays.source import Source
 from ..sharding.box import Box, blocks
 from ..sharding.ranks import Policy
+from ..sharding.shardings import BoxSharding
 from ..sharding.spec import Shard, Spec
 from ..tree.codec import encode
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, dumps, to_base64
-
-_SAMPLE = 1024  # elements compared of an array whose replicas a wrapper vouches for
+from .replicas import SAMPLE, checksum
 
 
 @dataclass
 class Description:
-    """`tree` names each array by a label, its path's repr, and its spec by an id in `forms`."""
+    """`tree` names each array by a label, its path's repr, and its spec by an id in `forms`.
+
+    An array's node may also have its `data` (if it is 0-d or empty), a `sum` of its values (if
+    other ranks must equal them), its `region` (a `Shard` without a sharding), the id of its
+    `coding`, and the `tie` that it shares with other names.
+    """
 
     rank: int
     compare: bool  # whether there are other ranks, whose replicas must equal ours
     tree: Doc = None
     forms: dict[str, Doc] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
-    # Checksums of replicated shards: by the ranks that hold them, then by path.
-    replicas: dict[str, dict[str, int]] = field(default_factory=dict)
-    _ids: dict[Hashable, tuple[str, str | None]] = field(default_factory=dict)
+    held: dict[str, tuple[Path, Held]] = field(default_factory=dict)  # sharded arrays, with paths
+    _ids: dict[Hashable, str] = field(default_factory=dict)
+    _specs: list[Spec] = field(default_factory=list)  # keeps those alive whose ids are keys
     _ties: dict[Hashable, list[Doc]] = field(default_factory=dict)
 
     def add(self, leaf: Any, path: Path, policy: Policy) -> Doc | None:
@@ -44,65 +45,85 @@ class Description:
         if not is_array(leaf):
             return None
         if not has_data(leaf):
-            raise ValueError(f"{shown(path)} is on the meta device, so it has no data to save.")
+            raise ValueError(
+                f"{shown(path)} has no data to save: it is on the meta device, or was deleted or "
+                "donated."
+            )
         label, tied = repr(path), self._ties.setdefault(identity(leaf), [])
         if tied:
+            first = tied[0]["label"]
             doc = tied[0] | {"label": label}
-            self.sources[label] = self.sources[tied[0]["label"]]
+            self.sources[label] = self.sources[first]
+            if first in self.held:
+                self.held[label] = path, self.held[first][1]
         else:
             source = self.sources[label] = as_source(leaf, path)
-            doc = {"type": "array", "label": label} | self._facts(leaf, source, path, policy)
+            doc = {"type": "array", "label": label}
+            if isinstance(source, Held):
+                doc |= self._in_memory(leaf, source, path, policy)
+            else:
+                doc |= self._lazy(source)
         doc["policy"] = policy
         tied.append(doc)
         return doc
 
-    def _facts(self, leaf: Any, source: Source, path: Path, policy: Policy) -> dict[str, Any]:
-        spec = source.spec
-        held = source if isinstance(source, Held) else None
-        whole = Box.whole(spec.shape)
+    def _in_memory(self, leaf: Any, held: Held, path: Path, policy: Policy) -> dict[str, Any]:
+        spec = held.spec
         by_hand = isinstance(leaf, Shard) and leaf.sharding is None
-        split = bool(held and spec.sharding and registry.require_kind(local(leaf)).over_ranks)
-        if isinstance(leaf, Shard) and leaf.sharding:
-            expected = leaf.sharding.regions(spec.shape, self.rank)
-            if leaf.flat != leaf.sharding.flat or [r for r in expected if r.size] != (
-                [leaf.region] if leaf.region.size else []
-            ):
-                raise ValueError(f"{shown(path)} is not where its sharding puts rank {self.rank}.")
-        if held is None and spec.sharding is not None:
-            spec = Spec(spec.shape, spec.dtype)  # a lazy array is written anew, by any rank
-        form, holders = self._form(spec, source.kind, split)
-        facts: dict[str, Any] = {"form": form}
+        if isinstance(leaf, Shard) and not _is_in_place(leaf, self.rank):
+            raise ValueError(f"{shown(path)} is not where its sharding puts rank {self.rank}.")
+        split = bool(spec.sharding) and (
+            isinstance(leaf, Shard) or registry.require_kind(local(leaf)).over_ranks
+        )
+        facts: dict[str, Any] = {"form": self._form(spec, held.kind, split)}
         if not spec.shape or not spec.size:
-            if not source.lacks(whole):
-                facts["data"] = to_base64(source.take(whole).tobytes() if spec.size else b"")
-            return facts
-        if held is None:
-            corner = next(blocks(whole, _SAMPLE))
-            return facts | ({"sum": _checksum(source.take(corner))} if self.compare else {})
-        if coded := next(held.coded(whole), None):
-            facts["coding"] = coded.coding.to_json()
+            return facts | _inline(held)
+        if held.parts and isinstance(data := held.parts[0].data, Coded):
+            facts["coding"] = self._coding(data.coding)
         if by_hand:
             facts["region"] = [list(leaf.region.offset), list(leaf.region.shape), leaf.flat]
-        if self.compare and holders:
-            self.replicas.setdefault(holders, {})[shown(path)] = _checksum_parts(held, sample=True)
-        elif self.compare and not split and policy != "own":
-            facts["sum"] = _checksum_parts(held, sample=policy == "declared")
+        if self.compare and (split or by_hand):
+            self.held[repr(path)] = path, held  # only the plan can tell who has replicas
+        elif self.compare and policy != "own":
+            sample = policy == "declared"
+            facts["sum"] = sum(checksum(part.data, sample) for part in held.parts)
         return facts
 
-    def _form(self, spec: Spec, kind: str, split: bool) -> tuple[str, str | None]:
-        """The form's id and, if other ranks hold this rank's shard too, a name for those ranks."""
-        key = spec, kind, split
-        if key not in self._ids:
-            doc = Form(spec, kind).to_json() | {"split": split}
-            name = blake2b(dumps(doc), digest_size=8).hexdigest()
-            self.forms[name] = doc
-            holders: tuple[int, ...] = ()
-            if split and spec.sharding:
-                mine = [r for r in spec.sharding.regions(spec.shape, self.rank) if r.size]
-                holders = spec.sharding.holders(spec.shape, mine[0]) if mine else ()
-            group = blake2b(repr(holders).encode(), digest_size=6).hexdigest()
-            self._ids[key] = name, group if len(holders) > 1 else None
-        return self._ids[key]
+    def _lazy(self, source: Source) -> dict[str, Any]:
+        """Any rank can write any part of a lazy array. Only low-bit pieces stay as they are cut."""
+        spec, whole = Spec(source.spec.shape, source.spec.dtype), Box.whole(source.spec.shape)
+        if not spec.shape or not spec.size:
+            return {"form": self._form(spec, source.kind, False)} | _inline(source)
+        facts: dict[str, Any] = {}
+        if pieces := list(source.coded(whole)):
+            facts["coding"] = self._coding(pieces[0].coding)
+            if len(regions := source.regions()) > 1:
+                spec = Spec(spec.shape, spec.dtype, BoxSharding({self.rank: regions}))
+            if plain := set(regions) - {piece.box for piece in pieces}:
+                facts["plain"] = sorted(list(region.offset) for region in plain)
+        if self.compare:
+            facts["sum"] = checksum(source.take(next(blocks(whole, SAMPLE))), sample=False)
+        return {"form": self._form(spec, source.kind, spec.sharding is not None)} | facts
+
+    def _form(self, spec: Spec, kind: str, split: bool) -> str:
+        # Kinds hand out one spec for alike arrays, and its id is quicker to hash than it is.
+        key, quick = (spec, kind, split), (id(spec), kind, split)
+        if quick not in self._ids:
+            name = self._ids.get(key)
+            self._ids[quick] = name or self._name(
+                key, Form(spec, kind).to_json() | {"split": split}
+            )
+            self._specs.append(spec)
+        return self._ids[quick]
+
+    def _coding(self, coding: Coding) -> str:
+        return self._ids.get(coding) or self._name(coding, coding.to_json())
+
+    def _name(self, key: Hashable, doc: Doc) -> str:
+        """An id that is the same on every rank."""
+        name = self._ids[key] = blake2b(dumps(doc), digest_size=8).hexdigest()
+        self.forms[name] = doc
+        return name
 
 
 def describe(tree: Any, rank: int, compare: bool) -> Description:
@@ -117,24 +138,16 @@ def describe(tree: Any, rank: int, compare: bool) -> Description:
     return description
 
 
-def _checksum(values: Array, start: int = 0) -> int:
-    return crc32c(np.ascontiguousarray(values).reshape(-1).view(np.uint8), start)  # type: ignore[arg-type]
+def _inline(source: Source) -> dict[str, str]:
+    """The data of a 0-d or empty array, which goes into the manifest."""
+    whole = Box.whole(source.spec.shape)
+    if source.lacks(whole):
+        return {}
+    return {"data": to_base64(source.take(whole).tobytes() if whole.size else b"")}
 
 
-def _checksum_parts(held: Held, sample: bool) -> int:
-    total = 0
-    for region, data in held.parts:
-        for array in (data.codes, data.scales) if isinstance(data, Coded) else (data,):
-            if not region.size:
-                continue
-            if sample:
-                kind = registry.require_kind(array)
-                view = kind.view(array)
-                side = _SAMPLE ** (1 / max(1, sum(n > 1 for n in array.shape)))
-                index = tuple(slice(None, None, max(1, int(n / side)) | 1) for n in array.shape)
-                total = _checksum(kind.fetch(array[index]) if view is None else view[index], total)
-                continue
-            part = hold(array)
-            for block in blocks(Box.whole(part.spec.shape), BLOCK // part.spec.dtype.itemsize):
-                total = _checksum(part.take(block), total)
-    return total
+def _is_in_place(shard: Shard, rank: int) -> bool:
+    if shard.sharding is None:
+        return True
+    expected = [region for region in shard.sharding.regions(shard.shape, rank) if region.size]
+    return shard.flat == shard.sharding.flat and expected == [shard.region][: shard.region.size]

@@ -1,336 +1,249 @@
 """Joins the ranks' descriptions into the one tree of a checkpoint.
 
-Ranks that agree share a variant, so the work follows the differences and not the rank count.
+The walk sees each node as its variants, so the work follows the differences and not the rank
+count. Where variants differ there are three outcomes: their keys are united (pipeline stages),
+each rank's is kept (small state), or the save is refused.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
-from operator import or_
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
-from ..arrays.coding import Coding
-from ..arrays.form import Entry, Form, RankSet, members, runs
+from ..arrays.form import Entry, members
 from ..errors import StateTreeError
-from ..sharding.box import Box, cover_fault
-from ..sharding.mesh import Mesh
 from ..sharding.ranks import Policy
-from ..sharding.shardings import BoxSharding, NamedSharding
-from ..sharding.spec import Spec
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, decode_value, dumps
-from .delta import items, same, with_items
 from .keys import array_key, names
+from .placement import Placer
+from .replicas import ADVICE
+from .variants import Variant, all_ranks, branches, grouped, items, rank_text, same, tag, with_items
 
-Variants = list[tuple[Doc, RankSet]]
+__all__ = ["merge", "rank_text"]
+
+# How many levels of these nodes are united: a model's names; an optimizer's state/name/key.
+_UNITED = {"model": 1, "optimizer": 3}
+_CONTAINERS = ("value", "list", "tuple", "deque", "dict")
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     path: Path = ()
     folders: tuple[str, ...] = ()
     policy: Policy = "small"  # of plain values here
-    union: int = 1  # for how many more levels ranks may have different keys, whatever these hold
+    united: int = 1  # for how many more levels keys are united, whatever they hold
 
     def child(self, key: Hashable, folder: str) -> "_Place":
-        return _Place((*self.path, key), (*self.folders, folder), self.policy, self.union - 1)
-
-
-def rank_text(ranks: RankSet) -> str:
-    spans = [str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in runs(ranks)]
-    listed = ", ".join(spans[:20]) + ", ..." * (len(spans) > 20)
-    return f"rank {listed}" if ranks.bit_count() == 1 else f"ranks {listed}"
+        return _Place((*self.path, key), (*self.folders, folder), self.policy, self.united - 1)
 
 
 def merge(
-    variants: Variants, forms: Mapping[str, Doc], ranks: Sequence[int]
+    variants: Sequence[Variant], forms: Mapping[str, Doc], ranks: Sequence[int]
 ) -> tuple[Doc, list[Entry]]:
     """The checkpoint's tree and its arrays, from the trees of `ranks`."""
     merger = _Merger(forms, ranks)
-    return merger.node(variants, _Place()), merger.entries
-
-
-def _grouped(variants: Iterable[tuple[Doc, RankSet]], key: Callable[[Doc], Hashable]) -> Variants:
-    groups: dict[Hashable, tuple[Doc, RankSet]] = {}
-    for doc, ranks in variants:
-        first, before = groups.get(name := key(doc), (doc, 0))
-        groups[name] = first, before | ranks
-    return list(groups.values())
-
-
-def _all(variants: Variants) -> RankSet:
-    return reduce(or_, (ranks for _, ranks in variants))
-
-
-def _tag(doc: Doc) -> str:
-    if type(doc) is list:
-        return "list"
-    return doc["type"] if type(doc) is dict and ("items" in doc or "form" in doc) else "value"
-
-
-def _has_arrays(doc: Doc) -> bool:
-    return _tag(doc) in ("array", "model", "optimizer") or any(map(_has_arrays, items(doc) or ()))
+    return merger.node(list(variants), _Place()), merger.entries
 
 
 class _Merger:
     def __init__(self, forms: Mapping[str, Doc], ranks: Sequence[int]) -> None:
-        self.ranks = ranks
-        self.forms = {
-            name: replace(Form.from_json(doc), split=doc["split"]) for name, doc in forms.items()
-        }
+        self.ranks, self.placer = ranks, Placer(forms)
         self.entries: list[Entry] = []
         self.tied: dict[Hashable, Doc] = {}
-        self.checked: dict[Hashable, Form] = {}
 
-    def node(self, variants: Variants, place: _Place) -> Doc:
+    def node(self, variants: list[Variant], place: _Place) -> Doc:
+        first, sort = variants[0].doc, tag(variants[0].doc)
         if len(variants) > 1:
-            variants = _grouped(variants, id)
-        tags = {_tag(doc) for doc, _ in variants}
-        tag = _tag(variants[0][0])
-        if len(tags) > 1:
-            return self.differing(variants, place, "what it is")
-        if tag == "array":
+            if any(tag(variant.doc) != sort for variant in variants):
+                return self.differing(variants, place, "what it is")
+            variants.sort(key=lambda variant: variant.ranks & -variant.ranks)
+        if sort == "value":
+            if all(same(variant.doc, first) for variant in variants):
+                return first
+            return self.by_rank(grouped(variants), place, place.policy)
+        if sort == "array":
             return self.array(variants, place)
-        if tag == "own":
-            own = [(doc["items"][0], 1 << r) for doc, ranks in variants for r in members(ranks)]
-            return self.by_rank(own, place, "own")
-        if tag == "value":
-            if all(same(doc, variants[0][0]) for doc, _ in variants):
-                return variants[0][0]
-            return self.by_rank(_grouped(variants, dumps), place, place.policy)
-        if "keys" in variants[0][0] and tag != "list":
-            return self.mapping(variants, place, tag)
+        if sort == "own":
+            return self.own(variants, place)
+        if sort != "list" and "keys" in first:
+            return self.mapping(variants, place, sort)
         return self.sequence(variants, place)
 
-    def sequence(self, variants: Variants, place: _Place) -> Doc:
-        first = variants[0][0]
-        lists = [(items(doc) or [], ranks) for doc, ranks in variants]
-        if len(variants) > 1 and place.union < 1:
-            if not any(_has_arrays(doc) for doc, _ in variants):
-                variants = _grouped(variants, dumps)
+    def sequence(self, variants: list[Variant], place: _Place) -> Doc:
+        if len(variants) > 1 and place.united < 1:
+            docs = _distinct(variants)
+            if all(map(_is_plain, docs)):
+                variants = grouped(variants)
                 if len(variants) > 1:
                     return self.by_rank(variants, place, place.policy)
-            elif len({len(listed) for listed, _ in lists}) > 1:
+            elif len({len(items(doc) or ()) for doc in docs}) > 1:
                 return self.differing(variants, place, "its length")
-        merged = []
-        for i in range(max(len(listed) for listed, _ in lists)):
-            below = [(listed[i], ranks) for listed, ranks in lists if i < len(listed)]
-            if len(below) == 1 and type(below[0][0]) not in (dict, list):
-                merged.append(below[0][0])
-            else:
-                merged.append(self.node(below, place.child(i, str(i))))
-        return with_items(first, merged)
+        below: dict[int, list[Variant]] = {}
+        for _, children in branches(variants):
+            for i, child in enumerate(children):
+                below.setdefault(i, []).extend(child)
+        merged = [self.node(child, place.child(i, str(i))) for i, child in below.items()]
+        return with_items(variants[0].doc, merged)
 
-    def mapping(self, variants: Variants, place: _Place, tag: str) -> Doc:
-        first = variants[0][0]
-        if tag == "object":
-            place = replace(place, policy="object", union=0)
-        elif tag in ("model", "optimizer") and place.policy != "object":
-            place = replace(place, union=1 if tag == "model" else 3)
-        # Variants that come from one description share their list of keys.
-        known: dict[int, list[Hashable]] = {}
-        key_docs: dict[Hashable, Doc] = {}
-        notes: dict[Hashable, Doc] = {}
-        below: dict[Hashable, Variants] = {}
-        for doc, ranks in variants:
-            if id(doc["keys"]) not in known:
-                keys = known[id(doc["keys"])] = [decode_value(key) for key in doc["keys"]]
-                for key, key_doc in zip(keys, doc["keys"], strict=True):
-                    key_docs.setdefault(key, key_doc)
-                for key, note in zip(keys, doc.get("notes", ()), strict=False):
-                    notes[key] = _joined(notes.get(key), note)
-            for key, item in zip(known[id(doc["keys"])], doc["items"], strict=True):
-                listed = below.setdefault(key, [])
-                if listed and listed[-1][0] is item:
-                    listed[-1] = item, listed[-1][1] | ranks
-                else:
-                    listed.append((item, ranks))
-        if (
-            place.union < 1
-            and any(len(keys) != len(below) for keys in known.values())
-            and (place.policy == "object" or not any(_has_arrays(doc) for doc, _ in variants))
-            and not any(self.is_sharded(doc) for doc, _ in variants)
-        ):
-            return self.by_rank(_grouped(variants, dumps), place, place.policy)
-        if place.union == 1 and place.path[-2:-1] == ("param_groups",) and "params" in below:
-            # Each pipeline stage lists its own parameters.
-            listed = [n for doc, _ in below["params"] for n in doc if type(n) in (str, int)]
-            below["params"] = [(list(dict.fromkeys(listed)), _all(variants))]
+    def mapping(self, variants: list[Variant], place: _Place, sort: str) -> Doc:
+        if sort == "object":
+            place = place._replace(policy="object", united=0)
+        elif sort in _UNITED and place.policy != "object":
+            place = place._replace(united=_UNITED[sort])
+        head, below = _united(variants)
+        docs = _distinct(variants)
+        if place.united < 1 and any(len(doc["keys"]) != len(below) for doc in docs):
+            is_one_value = place.policy == "object" or all(map(_is_plain, docs))
+            if is_one_value and not any(map(self.is_sharded, docs)):
+                return self.by_rank(grouped(variants), place, place.policy)
+        if place.united == 1 and place.path[-2:-1] == ("param_groups",) and "params" in below:
+            below["params"] = _all_parameters(below["params"])
         merged = [
-            self.node(inner, place.child(key, folder))
-            for (key, inner), folder in zip(below.items(), names(below), strict=True)
+            self.node(child, place.child(key, folder))
+            for (key, child), folder in zip(below.items(), names(below), strict=True)
         ]
-        head = first | {"keys": list(key_docs.values()), "items": merged}
-        metas = _grouped(((doc["meta"], 0) for doc, _ in variants if "meta" in doc), id)
-        if len(metas) > 1:
-            head["meta"] = reduce(_joined_dicts, (meta for meta, _ in metas))
-        return head | ({"notes": [notes.get(key) for key in below]} if notes else {})
+        return head | {"items": merged}
 
-    def is_sharded(self, doc: Doc) -> bool:
-        if _tag(doc) == "array":
-            return "region" in doc or self.forms[doc["form"]].split
-        return any(map(self.is_sharded, items(doc) or ()))
+    def array(self, variants: list[Variant], place: _Place) -> Doc:
+        if len(variants) > 1:
+            if not self.placer.agree(variants):
+                return self.differing(variants, place, "its shape, dtype or sharding")
+            # A 0-d DTensor has no data on the ranks outside its mesh.
+            compared = [variant for variant in variants if "data" in variant.doc] or variants
+            values = grouped(compared, lambda doc: (doc.get("sum"), doc.get("data")))
+            if len(values) > 1 and "data" in values[0].doc:
+                return self.by_rank(values, place, place.policy)
+            if len(values) > 1:
+                return self.differing(variants, place, "its values")
+        if not all("tie" in variant.doc for variant in variants):
+            return self.entry(variants, place)
+        ties = grouped(variants, lambda doc: doc["tie"])
+        tie = frozenset((variant.doc["tie"], variant.ranks) for variant in ties)
+        if tie not in self.tied:
+            self.tied[tie] = self.entry(variants, place)
+        return self.tied[tie]
 
-    def differing(self, variants: Variants, place: _Place, what: str) -> Doc:
-        """Keep each rank's own if the difference is in small state, else refuse."""
+    def entry(self, variants: list[Variant], place: _Place) -> Doc:
+        first, number = variants[0].doc, len(self.entries)
+        form = self.placer.form(first)
+        if form.spec.shape and form.spec.size:
+            form = self.placer.place(variants, place.path)
+            self.entries.append(Entry(form, first["label"], key=array_key(place.folders, number)))
+        else:
+            data = next((doc["data"] for doc, *_ in variants if "data" in doc), None)
+            if data is None:
+                raise StateTreeError(f"No rank that is saving holds {shown(place.path)}.")
+            self.entries.append(Entry(form, first["label"], data=data))
+        return {"type": "array", "number": number}
 
-        def small(doc: Doc) -> bool:
-            if _tag(doc) == "array":
-                return "data" in doc or doc["policy"] not in ("same", "declared")
-            return _tag(doc) != "own" and all(map(small, items(doc) or ()))
+    def own(self, variants: list[Variant], place: _Place) -> Doc:
+        """A `PerRank`. Its arrays are not compared, so only plain values can be shared."""
+        values = grouped(Variant(doc["items"][0], ranks) for doc, ranks, _ in variants)
+        each = [
+            Variant(doc, who)
+            for doc, ranks, _ in values
+            for who in ([ranks] if _is_plain(doc) else [1 << rank for rank in members(ranks)])
+        ]
+        return self.by_rank(each, place, "own")
 
-        if all(small(doc) and not self.is_sharded(doc) for doc, _ in variants):
-            policies = {
-                doc["policy"] for doc, _ in variants if _tag(doc) == "array" and "data" not in doc
-            }
-            policy = "local" if "local" in policies else place.policy
-            return self.by_rank(_grouped(variants, dumps), place, policy)
-        found = _grouped(variants, self.summary)
-        if len(found) == 1:
-            groups = " and on ".join(rank_text(r) for _, r in _grouped(variants, dumps)[:3])
-            raise StateTreeError(
-                f"{shown(place.path)} is not sharded, yet holds different values on {groups}. If "
-                "each rank has a value of its own, wrap it in statetree.PerRank; if they are parts "
-                "of one array, in statetree.Shard."
-            )
-        said = "; ".join(f"{self.summary(doc)} on {rank_text(ranks)}" for doc, ranks in found[:4])
-        raise StateTreeError(
-            f"Ranks disagree on {shown(place.path)}, in {what}: {said}. If each rank has a value of "
-            "its own, wrap it in statetree.PerRank; if they are parts of one array, in "
-            "statetree.Shard."
-        )
-
-    def summary(self, doc: Doc) -> str:
-        tag = _tag(doc)
-        if tag == "array":
-            spec = self.forms[doc["form"]].spec
-            return (
-                f"a Shard of {spec}" if "region" in doc else f"{spec} {spec.sharding or ''}".strip()
-            )
-        if tag in ("value", "own"):
-            return "a plain value" if tag == "value" else "a PerRank"
-        return f"a {tag} of {len(items(doc) or ())}"
-
-    def by_rank(self, variants: Variants, place: _Place, policy: Policy) -> Doc:
-        which = {rank: i for i, (_, ranks) in enumerate(variants) for rank in members(ranks)}
+    def by_rank(self, variants: list[Variant], place: _Place, policy: Policy) -> Doc:
+        which = {rank: i for i, variant in enumerate(variants) for rank in members(variant.ranks)}
         values = [
-            self.node([variant], replace(place, folders=(*place.folders, str(i)), union=0))
+            self.node([variant], place._replace(folders=(*place.folders, str(i)), united=0))
             for i, variant in enumerate(variants)
         ]
         order = [which.get(rank) for rank in self.ranks]
         return {"type": "ranks", "policy": policy, "which": order, "items": values}
 
-    def array(self, variants: Variants, place: _Place) -> Doc:
-        first = variants[0][0]
-        form = self.forms[first["form"]]
-        if len(variants) > 1:
-            if any(
-                doc["form"] != first["form"] or ("region" in doc) != ("region" in first)
-                for doc, _ in variants
-            ):
-                return self.differing(variants, place, "its shape, dtype or sharding")
-            compared = [(doc, ranks) for doc, ranks in variants if "data" in doc] or variants
-            sums = _grouped(compared, lambda doc: (doc.get("sum"), doc.get("data")))
-            if len(sums) > 1 and "region" not in first:
-                if "data" in sums[0][0]:
-                    return self.by_rank(sums, place, place.policy)
-                return self.differing(variants, place, "its values")
-        tie = None
-        if all("tie" in doc for doc, _ in variants):
-            tie = frozenset((d["tie"], r) for d, r in _grouped(variants, lambda doc: doc["tie"]))
-            if tie in self.tied:
-                return self.tied[tie]
-        number = len(self.entries)
-        if form.spec.shape and form.spec.size:
-            form = self.placed(form, variants, place)
-            self.entries.append(Entry(form, first["label"], key=array_key(place.folders, number)))
-        else:
-            data = next((doc["data"] for doc, _ in variants if "data" in doc), None)
-            if data is None:
-                raise StateTreeError(f"No rank that is saving holds {shown(place.path)}.")
-            self.entries.append(Entry(form, first["label"], data=data))
-        doc = {"type": "array", "number": number}
-        if tie is not None:
-            self.tied[tie] = doc
-        return doc
-
-    def placed(self, form: Form, variants: Variants, place: _Place) -> Form:
-        """`form` with the ranks that hold the array, once it is sure that they hold all of it."""
-        first, ranks = variants[0][0], _all(variants)
-        coded = [(doc["coding"], r) for doc, r in variants if "coding" in doc]
-        if any(coding != coded[0][0] for coding, _ in coded):
-            raise StateTreeError(f"Ranks quantize {shown(place.path)} in different ways.")
-        by_hand = _by_hand(form.spec, variants, place) if "region" in first else None
-        key = first["form"], ranks, by_hand, coded and (dumps(coded[0][0]), _all(coded)) or None
-        if key not in self.checked:
-            form = replace(form, ranks=ranks)
-            if by_hand:
-                form = replace(
-                    form, spec=Spec(form.spec.shape, form.spec.dtype, by_hand), split=True
-                )
-            if coded:
-                form = replace(form, coding=Coding.from_json(coded[0][0]), coded=_all(coded))
-            self.checked[key] = _covered(form, place)
-        return self.checked[key]
-
-
-def _by_hand(spec: Spec, variants: Variants, place: _Place) -> BoxSharding:
-    if len({doc["region"][2] for doc, _ in variants}) > 1:
-        if len(spec.shape) > 1:
-            raise StateTreeError(f"Only some ranks give flat shards of {shown(place.path)}.")
-    for region, ranks in _grouped(variants, lambda doc: dumps(doc["region"][:2])):
-        twins = (doc for doc, r in variants if r & ranks) if ranks.bit_count() > 1 else ()
-        if any(doc.get("sum") != region.get("sum") for doc in twins):
-            box = Box(*map(tuple, region["region"][:2]))
-            raise StateTreeError(
-                f"The shards of {shown(place.path)} overlap at {box}: {rank_text(ranks)} hold "
-                "different values there."
+    def differing(self, variants: list[Variant], place: _Place, what: str) -> Doc:
+        """Keep each rank's own if the difference is in small state, else refuse."""
+        variants = grouped(variants)
+        if all(_is_small(doc) and not self.is_sharded(doc) for doc, *_ in variants):
+            is_local = any(
+                tag(doc) == "array" and doc["policy"] == "local" and "data" not in doc
+                for doc, *_ in variants
             )
-    boxes = {rank: [doc["region"][:2]] for doc, ranks in variants for rank in members(ranks)}
-    return BoxSharding(boxes, flat=variants[0][0]["region"][2] and len(spec.shape) > 1)
+            return self.by_rank(variants, place, "local" if is_local else place.policy)
+        found = grouped(variants, self.summary)
+        if len(found) == 1:
+            groups = " and on ".join(rank_text(variant.ranks) for variant in variants[:3])
+            raise StateTreeError(
+                f"{shown(place.path)} is not sharded, yet holds different values on {groups}. "
+                + ADVICE
+            )
+        said = "; ".join(f"{self.summary(doc)} on {rank_text(who)}" for doc, who, _ in found[:4])
+        raise StateTreeError(f"Ranks disagree on {shown(place.path)}, in {what}: {said}. {ADVICE}")
+
+    def is_sharded(self, doc: Doc) -> bool:
+        if tag(doc) == "array":
+            return self.placer.is_sharded(doc)
+        return any(map(self.is_sharded, items(doc) or ()))
+
+    def summary(self, doc: Doc) -> str:
+        sort = tag(doc)
+        if sort == "array":
+            spec = self.placer.form(doc).spec
+            return f"a shard of {spec}" if self.is_sharded(doc) else str(spec)
+        if sort in ("value", "own"):
+            return "a plain value" if sort == "value" else "a PerRank"
+        return f"a {sort} of {len(items(doc) or ())}"
 
 
-def _covered(form: Form, place: _Place) -> Form:
-    sharding = form.sharding
-    if sharding is None:
-        return form
-    if isinstance(sharding, NamedSharding) and not _mesh_ranks(sharding.mesh) & ~form.ranks:
-        return form
-    regions = list(form.touching(form.space))
-    fault = cover_fault(form.space.shape, regions) if isinstance(sharding, BoxSharding) else None
-    for region in () if fault else regions:
-        if not form.holders(region):
-            absent = sum(1 << rank for rank in sharding.holders(form.spec.shape, region))
-            fault = f"leave a gap at {region}, which lives on {rank_text(absent)}"
-            break
-    if fault:
-        flat = " of the flattened array" * form.flat
-        raise StateTreeError(f"The shards of {shown(place.path)}, {form.spec}, {fault}{flat}.")
-    if form.flat and len(regions) == 1:  # whole on its holders: no need for pieces
-        return replace(form, split=False, ranks=sum(1 << r for r in form.holders(regions[0])))
-    return form
+def _distinct(variants: list[Variant]) -> list[Doc]:
+    return list({id(variant.doc): variant.doc for variant in variants}.values())
 
 
-@lru_cache(maxsize=16)
-def _mesh_ranks(mesh: Mesh) -> RankSet:
-    return sum(1 << rank for rank in mesh.ranks.ravel().tolist())
+def _is_plain(doc: Doc) -> bool:
+    """Whether `doc` is plain values throughout: no array, no object's state, no `PerRank`."""
+    return tag(doc) in _CONTAINERS and all(map(_is_plain, items(doc) or ()))
 
 
-def _joined(old: Any, new: Any) -> Any:
+def _is_small(doc: Doc) -> bool:
+    if tag(doc) == "array":
+        return "data" in doc or doc["policy"] not in ("same", "declared")
+    return tag(doc) != "own" and all(map(_is_small, items(doc) or ()))
+
+
+def _all_parameters(lists: list[Variant]) -> list[Variant]:
+    """A parameter group's names as one list, since each pipeline stage lists only its own."""
+    if len(lists) == 1 or any(tag(variant.doc) != "list" for variant in lists):
+        return lists
+    listed = {dumps(name): name for variant in grouped(lists) for name in variant.doc}
+    return [Variant(list(listed.values()), all_ranks(lists))]
+
+
+def _united(variants: list[Variant]) -> tuple[Doc, dict[Hashable, list[Variant]]]:
+    """A mapping with the keys, notes and meta of all variants; and each key's own variants."""
+    keys: dict[Hashable, Doc] = {}
+    notes: dict[Hashable, Doc] = {}
+    below: dict[Hashable, list[Variant]] = {}
+    for doc, children in branches(variants):
+        listed = [decode_value(key) for key in doc["keys"]]
+        for key, encoded, child in zip(listed, doc["keys"], children, strict=True):
+            keys.setdefault(key, encoded)
+            below.setdefault(key, []).extend(child)
+        for key, note in zip(listed, doc.get("notes", ()), strict=False):
+            notes[key] = _joined_notes(notes.get(key), note)
+    head = variants[0].doc | {"keys": list(keys.values())}
+    if notes:
+        head["notes"] = [notes.get(key) for key in below]
+    if metas := [doc["meta"] for doc in _distinct(variants) if "meta" in doc]:
+        head["meta"] = reduce(_joined_meta, metas)
+    return head, below
+
+
+def _joined_notes(old: Any, new: Any) -> Any:
     """Two ranks' notes on one child as one; the first rank's word stands where both speak."""
     if type(old) is dict and type(new) is dict and old != new:
-        return {key: _joined(old.get(key), new.get(key)) for key in old | new}
+        return {key: _joined_notes(old.get(key), new.get(key)) for key in old | new}
     return new if old is None else old
 
 
-def _joined_dicts(old: Doc, new: Doc) -> Doc:
+def _joined_meta(old: Doc, new: Doc) -> Doc:
     """The same for the encoded `meta` of a node."""
-    if _tag(old) != "dict" or _tag(new) != "dict" or old == new:
+    if tag(old) != "dict" or tag(new) != "dict" or old is new or old == new:
         return old
-    merged = dict(
-        zip(map(dumps, old["keys"]), zip(old["keys"], old["items"], strict=True), strict=True)
-    )
+    merged = {dumps(key): (key, item) for key, item in zip(old["keys"], old["items"], strict=True)}
     for key, item in zip(new["keys"], new["items"], strict=True):
         known = merged.get(dumps(key))
-        merged[dumps(key)] = key, item if known is None else _joined_dicts(known[1], item)
+        merged[dumps(key)] = key, item if known is None else _joined_meta(known[1], item)
     return old | {"keys": [k for k, _ in merged.values()], "items": [i for _, i in merged.values()]}

@@ -1,14 +1,15 @@
 """Boxes: rectangular parts of an array, and the arithmetic on them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
-from operator import add
+from operator import add, ne, sub
 from typing import NamedTuple
 
-import numpy as np
-
 Shape = tuple[int, ...]
+
+_CORNERS = 64  # a box's, on average: bounds the work that a damaged manifest can ask for
 
 
 class Box(NamedTuple):
@@ -133,21 +134,27 @@ def points(box: Box) -> Iterator[Shape]:
 
 
 def cover_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
-    """Say where `boxes` leave a gap in an array or overlap, or None if they tile it exactly."""
-    cuts = [
-        sorted({0, n, *(b.offset[axis] for b in boxes), *(b.stop[axis] for b in boxes)})
-        for axis, n in enumerate(shape)
-    ]
-    if prod(len(c) for c in cuts) > 1 << 26:
-        return "are too irregular to be checked"
-    places = [{cut: i for i, cut in enumerate(c)} for c in cuts]
-    count = np.zeros([len(c) - 1 for c in cuts], np.int32)
-    for box in boxes:
-        edges = zip(places, box.offset, box.stop, strict=True)
-        count[tuple(slice(p[a], p[b]) for p, a, b in edges)] += 1
-    if (count == 1).all():
+    """Say where `boxes` leave a gap in an array or overlap, or None if they tile it exactly.
+
+    How often an element is held is the running sum, along every axis, of +1 and -1 at the corners
+    of the boxes. So they tile the array if and only if all corners but its own first cancel.
+    """
+    corners: Counter[Shape] = Counter({(0,) * len(shape): -1})
+    budget = _CORNERS * len(boxes) + (1 << 16)
+    for box in (box for box in boxes if box.size):
+        edges = zip(box.offset, box.stop, shape, strict=True)
+        sides = [(start, stop) if stop < n else (start,) for start, stop, n in edges]
+        budget -= prod(map(len, sides))
+        if budget < 0:
+            return "are cut along too many axes to be checked"
+        for corner in product(*sides):
+            corners[corner] += -1 if sum(map(ne, corner, box.offset)) % 2 else 1
+    first = min((corner for corner, count in corners.items() if count), default=None)
+    if first is None or 0 in shape:
         return None
-    cell = unravel(int(np.argmax(count != 1)), count.shape)
-    offset = tuple(c[i] for c, i in zip(cuts, cell, strict=True))
-    region = Box(offset, tuple(c[i + 1] - c[i] for c, i in zip(cuts, cell, strict=True)))
-    return f"overlap at {region}" if count[cell] else f"leave a gap at {region}"
+    ends = (
+        min((c[axis] for c in corners if c[axis] > at), default=shape[axis])
+        for axis, at in enumerate(first)
+    )
+    region = Box(first, tuple(map(sub, ends, first)))
+    return f"overlap at {region}" if corners[first] > 0 else f"leave a gap at {region}"

@@ -26,6 +26,8 @@ class Mesh:
         self, ranks: ArrayLike | Mapping[str, int], axis_names: Sequence[str] | str = ()
     ) -> None:
         if isinstance(ranks, Mapping):
+            if min(ranks.values(), default=0) < 1:
+                raise ValueError(f"A mesh needs at least one rank on each axis, got {ranks}.")
             axis_names = tuple(ranks)
             ranks = np.arange(prod(ranks.values())).reshape(tuple(ranks.values()))
         names = (axis_names,) if isinstance(axis_names, str) else tuple(axis_names)
@@ -128,7 +130,8 @@ class P(tuple[str | tuple[str, ...] | None, ...]):
     def __new__(cls, *axes: str | Sequence[str] | None) -> "P":
         entries: list[str | tuple[str, ...] | None] = []
         for entry in axes:
-            names = (entry,) if isinstance(entry, str) else tuple(entry or ())
+            listed = () if entry is None else entry
+            names = tuple(listed) if isinstance(listed, tuple | list) else (listed,)
             if not all(isinstance(name, str) for name in names):
                 raise TypeError(f"P takes names of mesh axes or None, got {entry!r}.")
             entries.append(None if not names else names[0] if len(names) == 1 else names)

@@ -72,6 +72,14 @@ class Sharding(ABC):
         raise ValueError(f"there is no sharding of type {doc['type']!r}")
 
 
+def _require_mesh(sharding: "NamedSharding | FlatSharding") -> None:
+    if not isinstance(sharding.mesh, Mesh):
+        raise TypeError(
+            f"{type(sharding).__name__} takes a statetree.Mesh, such as Mesh({{'dp': 4}}), not a "
+            f"{type(sharding.mesh).__name__}."
+        )
+
+
 @lru_cache(maxsize=1024)
 def _edges(length: int, factors: Shape) -> Shape:
     """Where an axis is cut when split by each factor in turn, as `torch.chunk` splits."""
@@ -100,7 +108,9 @@ class NamedSharding(Sharding):
     partition: P
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "partition", P(*self.partition))
+        _require_mesh(self)
+        axes = (self.partition,) if isinstance(self.partition, str) else self.partition
+        object.__setattr__(self, "partition", P(*axes))
         used = [n for axis in range(len(self.partition)) for n in self.partition.names(axis)]
         if len(set(used)) < len(used) or not set(used) <= set(self.mesh.axis_names):
             raise ValueError(f"{self.partition} must name axes of {self.mesh}, each at most once.")
@@ -171,6 +181,7 @@ class FlatSharding(Sharding):
     flat = True
 
     def __post_init__(self) -> None:
+        _require_mesh(self)
         if as_int(self.length) < 1 or as_int(self.start) < 0:
             raise ValueError(f"{self} needs a length above 0 and a start of at least 0.")
 

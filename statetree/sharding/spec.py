@@ -50,6 +50,11 @@ class Spec:
     def __repr__(self) -> str:
         return f"Spec({self})" if self.sharding is None else f"Spec({self}, {self.sharding})"
 
+    def _repr_html_(self) -> str:
+        from ..view.drawing import spec_html
+
+        return spec_html(self)
+
 
 @dataclass(frozen=True, init=False, eq=False, slots=True)
 class Shard:

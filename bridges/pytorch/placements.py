@@ -1,0 +1,73 @@
+"""A DTensor's placements as a sharding: a named one wherever there is one, else explicit boxes."""
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from statetree.sharding.box import Shape, ceil_div
+from statetree.sharding.mesh import Mesh, P
+from statetree.sharding.shardings import BoxSharding, NamedSharding, Sharding
+
+# A placement as plain data: None for a replica, else the axis and the factor of a strided shard.
+Split = tuple[int, int] | None
+
+
+def sharding_of(mesh: Mesh, placements: Sequence[Any], shape: Shape) -> Sharding:
+    splits = [_split(placement, len(shape)) for placement in placements]
+    return _named(mesh, splits, len(shape)) or _strided(mesh, splits, shape)
+
+
+def _split(placement: Any, ndim: int) -> Split:
+    if placement.is_replicate():
+        return None
+    if placement.is_partial():
+        raise TypeError(
+            f"a DTensor placed as {placement!r} holds only a share of its value on each rank. "
+            "Reduce it first, with x.redistribute(placements=[Replicate()] * x.device_mesh.ndim)"
+        )
+    if type(placement).__name__ not in ("Shard", "_StridedShard"):
+        raise TypeError(f"the placement {placement!r} is not one that statetree knows")
+    return placement.dim % ndim, int(getattr(placement, "split_factor", 1))
+
+
+def _named(mesh: Mesh, splits: Sequence[Split], ndim: int) -> Sharding | None:
+    """A strided shard is an ordinary one that is cut after those to its right, not before."""
+    order: list[list[str]] = [[] for _ in range(ndim)]
+    for name, split in reversed(list(zip(mesh.axis_names, splits, strict=True))):
+        if split is not None:
+            names = order[split[0]]
+            factors = [prod(mesh.shape[n] for n in names[:i]) for i in range(len(names) + 1)]
+            if split[1] not in factors:
+                return None
+            names.insert(factors.index(split[1]), name)
+    return NamedSharding(mesh, P(*order))
+
+
+def _strided(mesh: Mesh, splits: Sequence[Split], shape: Shape) -> Sharding:
+    boxes = {}
+    for rank in mesh.ranks.ravel().tolist():
+        sides = product(*_runs(mesh, splits, shape, rank))
+        boxes[rank] = [tuple(zip(*box, strict=True)) for box in sides]
+    return BoxSharding(boxes)
+
+
+def _runs(
+    mesh: Mesh, splits: Sequence[Split], shape: Shape, rank: int
+) -> list[list[tuple[int, int]]]:
+    """On each axis, the `(start, length)` runs that make up a rank's local tensor, in its order."""
+
+    def chunk(indices: Any, count: int, i: int) -> Any:
+        size = ceil_div(len(indices), count)
+        return indices[i * size : (i + 1) * size]
+
+    place, held = mesh.coordinates(rank) or {}, [np.arange(n) for n in shape]
+    for name, split in zip(mesh.axis_names, splits, strict=True):
+        if split is not None:
+            axis, factor = split
+            outer = (chunk(held[axis], factor, i) for i in range(factor))
+            held[axis] = np.concatenate([chunk(x, mesh.shape[name], place[name]) for x in outer])
+    pieces = (np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1) for indices in held)
+    return [[(int(run[0]), len(run)) for run in runs if len(run)] for runs in pieces]

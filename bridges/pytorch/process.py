@@ -18,6 +18,7 @@ from .tensors import from_numpy
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSET = b"\0unset"
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # A connection to each job's store. It must not keep the store's server, and so its port, alive.
 _connections: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -96,6 +97,11 @@ def world(group: Any) -> World | None:
     ranks = tuple(
         range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
     )
+    return world_of(ranks)
+
+
+def world_of(ranks: tuple[int, ...]) -> World:
+    """These ranks as a world. They need no process group of their own."""
     return World(dist.get_rank(), ranks, TorchStore(_prefix(ranks)))
 
 
@@ -119,6 +125,19 @@ def synchronize() -> None:
         module.current_stream().synchronize()
 
 
+def copies_quickly(data: object) -> bool:
+    """Whether `copy_from_cpu` takes this. torch copies its usual floats faster than NumPy does."""
+    return type(data) is torch.Tensor and data.is_cpu and data.dtype in _FLOATS
+
+
+def copies_in_parallel() -> bool:
+    return torch.get_num_threads() > 1
+
+
+def copy_from_cpu(into: Array, tensor: torch.Tensor) -> None:
+    from_numpy(into).copy_(tensor)
+
+
 def is_cuda(data: object) -> bool:
     return isinstance(data, torch.Tensor) and data.is_cuda
 
@@ -138,7 +157,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def copy_to_host(copies: Sequence[tuple[Array, torch.Tensor]]) -> None:
+def copy_from_cuda(copies: Sequence[tuple[Array, torch.Tensor]]) -> None:
     """Copy each CUDA tensor into its array, once the work queued by this thread has made it."""
     streams = {tensor.device: _side_stream(tensor.device) for _, tensor in copies}
     try:

@@ -91,7 +91,7 @@ def _report_at_exit() -> None:
 
 @cache
 def _watch_exit_of(pid: int) -> None:
-    """A child that multiprocessing forked runs its own exit handlers only, not those of `atexit`."""
+    """A child that multiprocessing forked runs its own exit handlers, but not `atexit`'s."""
     if "multiprocessing" in sys.modules:
         from multiprocessing import parent_process, util
 

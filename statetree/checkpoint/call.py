@@ -202,10 +202,10 @@ class Call:
         slack = 0 if leads else _HEAD_START
         looked = moved = sound = 0.0
         for now in polling(self.world):
-            if leads and exchange.all_posted():
-                break
             if verdict := exchange.verdict():
                 return verdict
+            if leads and exchange.all_posted():
+                break
             if now - looked < self._period:
                 continue
             looked = now

@@ -14,7 +14,7 @@ from ..errors import StateTreeError
 from ..store import commit, manifest
 from ..store.folder import Folder
 from ..store.local import LocalFolder
-from .steps import Known, Step, survey
+from .steps import Known, Step, numbers_in, scan
 
 log = logging.getLogger("statetree")
 
@@ -113,17 +113,25 @@ class Keeper:
         self._saves = 0
         self.lease = _leases.setdefault(address(folder), Lease(folder))
         self.lease.hold()
+        self._numbers = numbers_in(folder)
+
+    def _steps(self) -> list[Step]:
+        # Listing a bucket's folder lists every object of every step, so that is done just once.
+        if isinstance(self._folder, LocalFolder):
+            self._numbers = numbers_in(self._folder)
+        return scan(self._folder, self._numbers, self._known)
 
     def prepare(self, number: int, progress: Callable[[], None]) -> float:
         """Clear what dead saves left, which may be filling the disk, and give the next order."""
         self.lease.hold()
-        steps = survey(self._folder, self._known)
+        steps = self._steps()
         for step in steps:
             if step.state == "unfinished":
                 self._remove(step, progress)
             elif step.state == "whole" and step.number not in self._swept:
                 self._sweep(step, progress)
         self._swept.discard(number)
+        self._numbers.add(number)
         return max(time.time(), math.nextafter(steps[-1].order if steps else 0, math.inf))
 
     def tidy(self, number: int, progress: Callable[[], None]) -> None:
@@ -134,7 +142,7 @@ class Keeper:
             return
         try:
             self.lease.hold()
-            steps = [s for s in survey(self._folder, self._known) if s.state != "unfinished"]
+            steps = [s for s in self._steps() if s.state != "unfinished"]
         except (OSError, StateTreeError) as error:
             log.warning("Could not remove the old checkpoints of %s: %s", self._folder, error)
             return
@@ -154,6 +162,7 @@ class Keeper:
             try:
                 # An unfinished save that has been committed since must stay.
                 commit.Claim(child, step.state != "unfinished", progress).remove()
+                self._numbers.discard(step.number)
             except OSError as error:
                 log.warning("Could not remove %s: %s", child, error)
             self._swept.discard(step.number)

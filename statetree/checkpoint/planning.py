@@ -3,20 +3,22 @@
 from dataclasses import replace
 from functools import partial
 
+from ..arrays.form import Write
 from ..plan import delta, replicas
 from ..plan.describe import Description
 from ..plan.merge import merge
-from ..plan.writes import choose_layout, deal
+from ..plan.writes import choose_layout, deal, writes
 from ..store import manifest
 from ..store.manifest import Manifest
 from ..tree.values import Doc
 from .call import Call
 
 
-def plan(call: Call, mine: Description, layout: str, memory: int) -> Manifest:
-    """A manifest that has no place in a folder yet. Only the leader's has the tree.
+def plan(call: Call, mine: Description, layout: str, memory: int) -> tuple[Manifest, list[Write]]:
+    """A manifest that has no place in a folder yet, and the objects that this rank writes.
 
-    The leader shows its tree, and the ranks say where theirs differ. Storage is not touched.
+    The leader shows its tree, and the ranks say where theirs differ. Only the leader's manifest
+    has the tree. Storage is not touched.
     """
     ranks, leads = call.world.ranks, call.world.leads
     drafts: list[Manifest] = []
@@ -37,7 +39,7 @@ def plan(call: Call, mine: Description, layout: str, memory: int) -> Manifest:
         sums = replicas.checksums(draft.arrays, mine.held, call.world.rank)
         if not call.agree([replicas.digest(sums)], replicas.all_equal):
             call.agree([sums], partial(replicas.refuse, ranks))
-    return draft
+    return draft, list(writes(draft.arrays, call.world.rank))
 
 
 def _to_json(draft: Manifest) -> Doc:

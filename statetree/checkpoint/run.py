@@ -199,7 +199,8 @@ class Run:
 
         if step is not None:
             return restore_step(self._require(step, self._survey_together()))
-        return resume(tree, self.dir, self._survey_together, restore_step, self._damaged)
+        where = address(self._folder)
+        return resume(tree, where, strict, self._survey_together, restore_step, self._damaged)
 
     @property
     def dir(self) -> str:
@@ -291,7 +292,7 @@ def _step(step: Any) -> int:
         number = operator.index(step)
     except TypeError:
         raise TypeError(
-            f"A step is an integer, and comes before the tree in Run.save; got {type(step).__name__}."
+            f"A step is an integer (in Run.save, before the tree); got {type(step).__name__}."
         ) from None
     if number < 0:
         raise ValueError(f"A step is 0 or more, got {number}. The newest is `run.latest`.")
@@ -319,6 +320,9 @@ def _schedule(every: Any, seconds: Any, signals: bool | Iterable[int]) -> Schedu
         raise ValueError(f"every_seconds is a number above 0, or None; got {seconds!r}.")
     if isinstance(signals, bool):
         signals = (signal.SIGTERM, signal.SIGUSR1) if signals else ()
-    elif isinstance(signals, int):
-        signals = (signals,)
-    return Schedule(_count("every", every), seconds, list(dict.fromkeys(signals)))
+    numbers = list(dict.fromkeys(signals)) if isinstance(signals, Iterable) else [signals]
+    if not set(numbers) <= signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        raise ValueError(
+            f"signals is True, or a list of those that can be caught; got {signals!r}."
+        )
+    return Schedule(_count("every", every), seconds, numbers)

@@ -1,4 +1,4 @@
-"""One save from the call to the disk: describe, agree on a plan, claim the folder, write, commit."""
+"""One save from the call to the disk: describe, plan, claim the folder, write, commit."""
 
 import logging
 import time
@@ -13,7 +13,6 @@ from ..arrays.form import Write
 from ..arrays.source import Array
 from ..errors import StateTreeError
 from ..plan.describe import Description, describe
-from ..plan.writes import writes
 from ..progress import Progress
 from ..store import commit, manifest, writer
 from ..store.folder import Folder, PathLike, locate
@@ -101,13 +100,8 @@ def check_memory(memory: int) -> int:
 
 def save_now(call: Call, tree: Any, request: Request) -> None:
     mine = look_at(tree, call.world)
-    draft = plan(call, mine, request.layout, request.memory)
-    share = list(writes(draft.arrays, call.world.rank))
-
-    def take(number: int) -> Array:
-        return writer.values(share[number], mine.sources[share[number].entry.label])
-
-    store(call, request, draft, share, take)
+    draft, share = plan(call, mine, request.layout, request.memory)
+    store(call, request, draft, share, taker(mine, share))
 
 
 def look_at(tree: Any, world: World) -> Description:
@@ -116,6 +110,11 @@ def look_at(tree: Any, world: World) -> Description:
     if bridge := registry.torch_bridge():
         bridge.synchronize()
     return describe(captured, world.rank, compare=len(world.ranks) > 1)
+
+
+def taker(mine: Description, share: Sequence[Write]) -> Callable[[int], Array]:
+    """A function that gives the values of the i-th object, straight from the arrays."""
+    return lambda i: writer.values(share[i], mine.sources[share[i].entry.label])
 
 
 def store(

@@ -3,17 +3,23 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ..arrays import pump
-from ..plan.writes import writes
+from ..arrays.form import Write
+from ..plan.describe import Description
 from ..store.folder import PathLike, locate
+from ..store.manifest import Manifest
 from . import background, staging
 from .call import Call
 from .capture import require_tree
 from .planning import plan
-from .save import Request, begin, look_at, store
+from .save import Request, begin, look_at, store, taker
 from .world import TIMEOUT, World, find_world
+
+# For each world, the bytes that this rank held and that it wrote in its last background save.
+_last: dict[tuple[int, ...], tuple[int | None, int]] = {}
 
 
 def save_async(
@@ -52,19 +58,58 @@ def save_later(
     with background.turn, ExitStack() as stack:
         call = stack.enter_context(begin(world, name, timeout))
         request, mine = ask(call), look_at(tree, world)
-        draft = plan(call, mine, request.layout, request.memory)
-        share, failure = list(writes(draft.arrays, world.rank)), None
+        holds = staging.local_bytes(mine)
+        # Past this round every rank returns a future, whatever goes wrong.
+        plan_later = call.agree([_writes_all(holds, world)], lambda said: all(x for (x,) in said))
         try:
-            slots = staging.make_room(share)
-            staging.fill(slots, share, mine.sources, request.memory, call)
+            write = (_copy_then_plan if plan_later else _plan_then_copy)(call, request, mine, holds)
         except Exception as error:
-            failure = error  # the other ranks have returned, so this one must too
+            write = partial(_raise, error)
         rest = stack.pop_all()
 
         def finish() -> None:
             with rest:
-                if failure:
-                    raise failure
-                store(call, request, draft, share, slots.__getitem__)
+                write()
 
         return background.start(finish, f"The background save to {request.folder}")
+
+
+def _writes_all(holds: int | None, world: World) -> bool:
+    """Whether this rank will likely write all that it holds. A wrong guess costs only memory."""
+    if holds is None or len(world.ranks) == 1:
+        return holds is not None
+    held, wrote = _last.get(world.ranks, (None, 0))
+    return held is not None and abs(holds - held) + held - wrote <= held // 50
+
+
+def _copy_then_plan(
+    call: Call, request: Request, mine: Description, holds: int | None
+) -> Callable[[], None]:
+    copied = staging.copy_all(mine, request.memory, call)
+
+    def write() -> None:
+        draft, share = _plan(call, request, copied, holds)
+        store(call, request, draft, share, taker(copied, share))
+
+    return write
+
+
+def _plan_then_copy(
+    call: Call, request: Request, mine: Description, holds: int | None
+) -> Callable[[], None]:
+    """Only the plan says which of its replicas this rank writes, and so has to copy."""
+    draft, share = _plan(call, request, mine, holds)
+    copies = staging.copy_share(mine, share, request.memory, call)
+    return partial(store, call, request, draft, share, copies.__getitem__)
+
+
+def _plan(
+    call: Call, request: Request, mine: Description, holds: int | None
+) -> tuple[Manifest, list[Write]]:
+    draft, share = plan(call, mine, request.layout, request.memory)
+    _last[call.world.ranks] = holds, sum(write.nbytes for write in share)
+    return draft, share
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -37,12 +37,13 @@ class Schedule:
 
     @property
     def votes(self) -> bool:
-        """Whether ranks could decide differently, if each were left to itself."""
-        return bool(self._seconds or self._signals) and len(self._world.ranks) > 1
+        """Whether the ranks decide through the store."""
+        return len(self._world.ranks) > 1
 
     def connect(self, world: World, id: str) -> None:
         """From now on, decide together with the ranks that were given the same `id`."""
-        self._world, self._id, self._calls = world, id, 0
+        if self._seconds or self._signals:  # steps alone need no vote
+            self._world, self._id, self._calls = world, id, 0
         if self._signalled:
             self.hear_signal()
 
@@ -78,7 +79,8 @@ class Schedule:
         self._last = time.monotonic()
 
     def close(self) -> None:
-        """Give the signals back to the handlers that had them."""
+        """Give the signals back to the handlers that had them, and let go of the store."""
+        self._world = World(0, (0,))
         while self._handlers and threading.current_thread() is threading.main_thread():
             number, (before, ours) = self._handlers.popitem()
             if signal.getsignal(number) is ours:

@@ -1,4 +1,4 @@
-"""What a run folder holds: a checkpoint for each step, in the order in which they were committed."""
+"""What a run folder holds: a checkpoint for each step, in the order of their commits."""
 
 import math
 import re
@@ -42,15 +42,19 @@ def record(order: float, metric: float | None) -> Doc:
 def survey(folder: Folder, known: Known | None = None) -> list[Step]:
     """The steps in `folder`, the last committed last. `known` spares reading a manifest twice."""
     known = {} if known is None else known
-    steps, before = _scan(folder, known), None
+    steps, before = scan(folder, numbers_in(folder), known), None
     # A writer may have committed one step and removed another between our looks at the two.
     while not any(step.state == "whole" for step in steps) and steps != before:
-        steps, before = _scan(folder, known), steps
+        steps, before = scan(folder, numbers_in(folder), known), steps
     return steps
 
 
-def _scan(folder: Folder, known: Known) -> list[Step]:
-    numbers = {int(name) for name in folder.names() or () if _NUMBER.fullmatch(name)}
+def numbers_in(folder: Folder) -> set[int]:
+    return {int(name) for name in folder.names() or () if _NUMBER.fullmatch(name)}
+
+
+def scan(folder: Folder, numbers: set[int], known: Known) -> list[Step]:
+    """One look at each of the steps `numbers`."""
     for number in known.keys() - numbers:
         known.pop(number, None)
     found: list[Step | None] = []

@@ -35,7 +35,7 @@ def open_path(path: PathLike) -> Found | None:
     if trees := _dcp(folder, names):
         return Found("dcp", ranks.join(trees, [folder.url]), {})
     file = file or _weights_in(folder, names)
-    return file and _joined([file])
+    return _joined([file]) if file else None
 
 
 def open_files(paths: Sequence[PathLike]) -> Found:
@@ -117,10 +117,11 @@ def _weights_in(folder: Folder, names: list[str]) -> File | None:
         return File.named_by(folder, folder, choices[0])
     if shards and not choices:
         raise FileNotFoundError(
-            f"{folder} has shards, such as {shards[0]}, but not their index (*{_INDEX}). Its export "
-            "or download was stopped."
+            f"{folder} has shards, such as {shards[0]}, but not their index (*{_INDEX}). Its "
+            "export or download was stopped."
         )
-    if files := choices or [name for name in names if name.endswith(_WEIGHTS)]:
+    files = choices or [name for name in names if name.endswith(_WEIGHTS)]
+    if files and not any(map(str.isdigit, names)):  # a run folder has a message of its own
         raise FileNotFoundError(
             f"{folder} is not a checkpoint, but holds {', '.join(files[:4])}. Name one file or, if "
             "they were written one a rank, list them all: statetree.open([files])."
@@ -135,7 +136,8 @@ def _sharded(folder: Folder, index: File) -> Found:
     if not homes or any(str(name).endswith(_INDEX) for name in names):
         raise CorruptError(f"{index} does not list shards.")
     shards = {name: _file(File.named_by(index, folder, name)) for name in names}
-    tree, metadata = {}, {}
+    tree: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
     for key, name in homes.items():
         if not isinstance(shards[name].tree, dict) or key not in shards[name].tree:
             raise CorruptError(f"{folder}/{name} lacks {key}, which {index} says it holds.", [key])

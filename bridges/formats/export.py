@@ -41,7 +41,7 @@ def write(
         fill: Any = partial(safetensors.write, saved)
         if path.suffix != ".safetensors":
             stage = staging.new_folder(path, overwrite, safetensors.FILES, _HUB_FILES)
-            fill = lambda out, advance: safetensors.write_folder(saved, out, limit, advance)  # noqa: E731
+            fill = partial(safetensors.write_folder, saved, limit)
     elif to == "dcp":
         saved = plain(tree)
         if not isinstance(saved, Mapping):
@@ -114,8 +114,8 @@ class _Plain:
                     "tree with statetree.save, and export the checkpoint from one process."
                 )
             # A step count would not survive in 16 bits, and single numbers take no room.
-            if self._dtype not in (None, spec.dtype) and is_float(spec.dtype) and spec.shape:
-                source = _Cast(source, self._dtype)  # type: ignore[arg-type]
+            if self._dtype is not None and is_float(spec.dtype) and spec.shape:
+                source = _Cast(source, self._dtype)
             self._sources[key] = source
         return self._sources[key]
 
@@ -140,10 +140,9 @@ def _named_arrays(tree: Any, plain: _Plain, notes: dict[str, list[Path]]) -> dic
     left_out = list(_tops(tree, root))
     arrays: dict[str, Source] = {}
     paths: dict[str, Path] = {}
-    stop = lambda node: isinstance(node, ByRank | PerRank)  # noqa: E731
-    for start, part in walk(node, stop):
+    for start, part in walk(node, lambda node: isinstance(node, ByRank | PerRank)):
         # An opaque leaf may be a tensor, so it is refused rather than left out.
-        if not (stop(part) or is_array(part) or isinstance(part, Opaque)):
+        if not (is_array(part) or isinstance(part, ByRank | PerRank | Opaque)):
             left_out.append((*root, *start))
             continue
         for path, leaf in walk(plain(part, (*root, *start)), path=start):
@@ -169,8 +168,8 @@ def _model_in(tree: Any) -> tuple[Path, Any]:
             node = (children(node) or {}).get(key)
         if isinstance(node, Mapping) and any(map(is_array, node.values())):
             return path, node
-    is_model = lambda node: isinstance(node, ModelState)  # noqa: E731
-    models = [(path, node) for path, node in walk(tree, is_model) if is_model(node)]
+    nodes = walk(tree, lambda node: isinstance(node, ModelState))
+    models = [(path, node) for path, node in nodes if isinstance(node, ModelState)]
     return models[0] if len(models) == 1 else ((), tree)
 
 

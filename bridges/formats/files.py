@@ -25,7 +25,7 @@ class File:
     def __init__(self, folder: Folder, key: str) -> None:
         self.url = f"{folder.url}/{key}".removeprefix("./")
         if isinstance(folder, LocalFolder):
-            # Links are followed, as they are not in a checkpoint: a Hugging Face cache is all links.
+            # Unlike in our own checkpoints, links are followed: a Hugging Face cache is all links.
             root, key = os.path.split(os.path.realpath(os.path.join(folder.root, key)))
             folder = LocalFolder(root or "/")
         self._folder, self._key = folder, key

@@ -172,7 +172,7 @@ def _name_optimizer(
             "restored in the same call from its local state dict.",
             misshapen=[shown(path)],
         )
-    named = {}
+    named: dict[Hashable, Any] = {}
     for position, unit in enumerate(units):
         if entries := [state[position] for state in states if state.get(position)]:
             named |= _split(entries, unit, (*path, "state", position))

@@ -59,7 +59,7 @@ class _Joiner:
         is_dict = all(isinstance(node, Mapping) for node in present)
         if None in levels or not (is_dict or _are_alike_lists(present)):
             return self._by_rank(nodes, path)
-        below = {}
+        below: dict[Any, Any] = {}
         for key in dict.fromkeys(chain.from_iterable(levels)):  # type: ignore[arg-type]
             if key == "state" and _is_split_optimizer(present):
                 states = [node["state"] for node in present]
@@ -132,9 +132,11 @@ def _equal(a: Any, b: Any) -> bool:
     if a.spec != b.spec:
         return False
     if isinstance(a, Strided) and isinstance(b, Strided) and a.storage.crc:
-        view = lambda x: (x.storage.crc, x.storage.size, x.offset, x.strides, x.flags)  # noqa: E731
-        if view(a) == view(b):  # spares reading every rank's copy of a large array
-            return True
+        if (
+            len({(x.storage.crc, x.storage.size, x.offset, x.strides, x.flags) for x in (a, b)})
+            == 1
+        ):
+            return True  # without reading every rank's copy of a large array
     return all(
         x == y for x, y in zip(map(bytes, contents(a)), map(bytes, contents(b)), strict=True)
     )

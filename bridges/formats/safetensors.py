@@ -74,7 +74,7 @@ def check(arrays: Mapping[str, Source]) -> None:
 
 
 def write_folder(
-    arrays: Mapping[str, Source], folder: Path, limit: int, advance: Callable[[int], None]
+    arrays: Mapping[str, Source], limit: int, folder: Path, advance: Callable[[int], None]
 ) -> None:
     """Shards of up to `limit` bytes, or of one array, and their index."""
     shards: list[dict[str, Source]] = [{}]
@@ -87,7 +87,7 @@ def write_folder(
             homes[id(source)] = shards[-1]
             size, total = size + source.spec.nbytes, total + source.spec.nbytes
         homes[id(source)][name] = source
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
         files |= dict.fromkeys(write(shard, folder / file, advance), file)

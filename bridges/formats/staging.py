@@ -44,7 +44,7 @@ def new_folder(
             )
         if names and not old and not (companions and any(map(companions.fullmatch, names))):
             raise FileExistsError(
-                f"{path} holds other files ({', '.join(names[:3])}). Export to a new or empty folder."
+                f"{path} holds other files ({', '.join(names[:3])}). Export to a new folder."
             )
         return old
 

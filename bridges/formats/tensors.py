@@ -124,7 +124,8 @@ def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
     sizes, place = _mesh_shape(mesh), mesh["_coordinate_on_dim"]
     if place is None:  # this rank is not on the mesh
         return Pieces(spec, [])
-    plain, strided = [], []
+    plain: list[Shape] = []
+    strided: list[Shape] = []
     for placement, size, at in zip(layout["placements"], sizes, place, strict=True):
         kind = name_of(placement).rpartition(".")[2]
         if kind == "Shard" or (kind == "_StridedShard" and not strided):

@@ -1,7 +1,8 @@
 """`open`: a checkpoint as a lazy, read-only tree."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .. import registry
@@ -29,7 +30,11 @@ class Checkpoint(Root, Mapping[Any, Any]):
         self.tree = Group(tree) if type(tree) is dict else tree
         self.path, self.metadata, self._stored, self._format = path, metadata, stored, format
 
-    def __getitem__(self, key: Any) -> Any:
+    # IPython completes `ckpt["a"]["` only through a __getitem__ that it knows; see `State`.
+    __getitem__: Callable[..., Any] = UserDict.__getitem__
+    data = ()  # so that every key goes to __missing__
+
+    def __missing__(self, key: Any) -> Any:
         return self.tree[key]
 
     def __iter__(self) -> Iterator[Any]:

@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import statetree as st
 from statetree.arrays.source import Source
 from tests.ranks import on_ranks
-from tests.s3 import s3, s3_url  # noqa: F401
 
 from .models import adam, assert_same, build, train, truth
 from .test_safetensors import tiny_gpt2
@@ -196,7 +195,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-def test_every_format_is_read_from_s3_and_none_is_exported_there(s3, s3_url, tmp_path):  # noqa: F811
+def test_every_format_is_read_from_s3_and_none_is_exported_there(s3, s3_url, tmp_path):
     tree = {"w": torch.arange(40_000.0).reshape(200, 200)}
     st.save(tree, f"{s3_url}/ours")
     for to in ("safetensors", "torch", "dcp"):

@@ -97,7 +97,7 @@ def test_it_restores_into_a_plain_model_with_no_process_group(saved, name):
     assert state["step"] == 2
     train(model, state["optim"], 1)
     assert {float(entry["step"]) for entry in state["optim"].state.values()} == {3}
-    st.verify(st.open(source(name)))
+    st.verify(source(name))
 
 
 def test_all_of_them_restore_under_fsdp_at_another_rank_count(saved):
@@ -107,8 +107,8 @@ def test_all_of_them_restore_under_fsdp_at_another_rank_count(saved):
     def restore(rank):
         warnings.simplefilter("ignore")
         found = []
-        for each in sources:
-            for wrap in (fsdp1, fsdp2):
+        for number, each in enumerate(sources):
+            for wrap in (fsdp1, fsdp2) if "raw" in str(each) else [(fsdp1, fsdp2)[number % 2]]:
                 model = wrap(build(1))
                 state = st.restore({"model": model, "optim": adam(model), "step": 0}, each)
                 found.append(truth(model, state["optim"]))

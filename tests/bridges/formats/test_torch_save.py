@@ -140,7 +140,7 @@ def test_a_lightning_checkpoint_restores(tmp_path):
 
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     task, trainer = Task(), lightning.Trainer(max_steps=2, accelerator="cpu", **off)
-    trainer.fit(task, [torch.arange(6)] * 2)
+    trainer.fit(task, torch.utils.data.DataLoader([torch.arange(6)] * 2))
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     st.save(st.open(tmp_path / "last.ckpt"), tmp_path / "converted")
     for name in ("last.ckpt", "converted"):

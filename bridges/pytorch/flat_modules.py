@@ -8,6 +8,7 @@ which gathers and depends on the user's settings, never runs.
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import nn
 from statetree.live import LiveModel
 from statetree.tree.states import Member, ModelState
 
-from . import flat_units, names
+from . import flat_units, names, upgrades
 from .flat import Part, Piece, Unit
 from .modules import Module
 from .tensors import TENSOR, is_plain
@@ -39,8 +40,7 @@ def is_flat_model(obj: Any) -> bool:
 
 def _leftovers(module: nn.Module) -> list[str]:
     """The names under which `module` itself holds something that a wrapper has flattened."""
-    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
-    return [name for name, p in parameters if flat_units.is_flattened(p)] + [
+    return [name for name, p in names.tensors(module) if flat_units.is_flattened(p)] + [
         name for name, value in vars(module).items() if flat_units.is_view_of_flat(value)
     ]
 
@@ -133,10 +133,25 @@ class FlatModule(LiveModel):
     def put(self, state: ModelState) -> nn.Module:
         for unit in self.units:
             unit.changed()
-        entries = {name: self.flat.get(name, value) for name, value in state.items()}
-        with self._bare():
+        entries = {name: value for name, value in state.items() if name not in self.flat}
+        with self._bare(), ExitStack() as stack:
+            if any(upgrades.has_hooks(module) for _, _, module in self.inner.tree):
+                entries |= {name: self.flat[name].detach() for name in state if name in self.flat}
+                for prefix, _, module in self.inner.tree:
+                    guard = module.register_load_state_dict_pre_hook(partial(self._guard, prefix))
+                    stack.callback(guard.remove)
             self.inner.put(ModelState(entries, state.meta))
         return self.module
+
+    def _guard(self, name: str, module: nn.Module, entries: Any, prefix: str, *_: Any) -> None:
+        """What a model's own loading code does to a stand-in would be lost without a word."""
+        for key, stand_in in names.tensors(module):
+            if name + key in self.flat and prefix + key in entries:
+                if TENSOR.identity(entries[prefix + key]) != TENSOR.identity(stand_in):
+                    raise TypeError(
+                        f"A hook changes {name}{key} as it is loaded, which takes a gather now that "
+                        "FSDP has flattened it. Restore the model before you wrap it."
+                    )
 
     def unfilled(self) -> list[str]:
         ours = set(map(id, self.stand_ins.values()))
@@ -158,7 +173,7 @@ def _stand_in(unit: Unit, piece: Piece) -> nn.Parameter:
 
 def _member(part: Part) -> Member:
     leaf = part.unit.leaf(part.piece, flat_units.current_data(part.unit, part.piece))
-    return Member(leaf, part.parameter, part)
+    return Member(leaf, part.parameter, part, part.unit.changed)
 
 
 def _require_wrappers(bare: nn.Module) -> None:

@@ -84,11 +84,11 @@ def join(
     leaves = [(part, dict(walk(entry))) for part, entry in members]
 
     def change(key: Path, leaf: Any) -> Any:
-        if key not in cut or torch.is_tensor(leaf) and having[0][0].unit.mesh:
+        if key not in cut or (torch.is_tensor(leaf) and having[0][0].unit.mesh):
             return leaf
         tensor = tensor_for(key, leaf.dtype)
         for part, found in leaves:
-            target, value = _data(part(tensor)), _data(found.get(key))
+            target, value = data_of(part(tensor)), data_of(found.get(key))
             if not torch.is_tensor(value):
                 target.zero_()
             elif identity(value) != identity(target):
@@ -98,7 +98,8 @@ def join(
     return mapped(dict(having[0][1]), change) if having else {}
 
 
-def _data(leaf: Any) -> Any:
+def data_of(leaf: Any) -> Any:
+    """The tensor in a member's leaf."""
     leaf = leaf.shard if isinstance(leaf, PermutedShard) else leaf
     return leaf if torch.is_tensor(leaf) else getattr(leaf, "data", None)
 

@@ -72,6 +72,11 @@ def device_mesh(unit: Unit) -> Any:
     return vars(unit.wrapper).get("_device_mesh")
 
 
+def unsharded_size(unit: Unit) -> int:
+    """The length of FSDP1's flat parameter, as a local dict gives it."""
+    return int(unit.parameter._unpadded_unsharded_size.numel())
+
+
 def buffer_dtypes(model: nn.Module) -> dict[int, torch.dtype]:
     """By the id of each buffer, its dtype before mixed precision cast it."""
     from torch.distributed.fsdp._common_utils import clean_tensor_name

@@ -254,6 +254,12 @@ def test_what_cannot_be_named_without_a_gather_is_refused_in_plain_words(tmp_pat
             def double(module, entries, prefix, _):
                 entries[prefix + "weight"] = entries[prefix + "weight"] * 2
 
+            st.save(model, tmp_path / str(orig))
+            with model.norm.register_load_state_dict_pre_hook(
+                lambda m, e, p, *_: double(m, e, p, 0)
+            ):
+                with pytest.raises(TypeError, match="hook changes norm.weight"):
+                    st.restore(model, tmp_path / str(orig))
             model.norm.register_state_dict_post_hook(double)
             with pytest.raises(TypeError, match="hook computes norm.weight"):
                 st.save(model, path)

@@ -1,0 +1,1 @@
+"""What `bridges.plain`, `.fsdp1` and `.fsdp2` share: PyTorch's state dicts, in and out."""

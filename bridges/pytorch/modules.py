@@ -83,11 +83,10 @@ class Module(LiveModel):
         old = self._outdated(versions) if coded else set()
         entries = dict(self.state) if overridden else {}
         for name, value in state.items():
-            if old and not old.isdisjoint(_prefixes(name)) and value is self.tensors.get(name):
-                value = value.detach().clone()  # an upgrade may move it, and must not overwrite it
-            if overridden or value is not self.tensors.get(name):
-                entries[name] = value
-            elif coded and not coded.isdisjoint(_prefixes(name)):
+            in_place = name in self.tensors and value is self.tensors[name]
+            if in_place and old and not old.isdisjoint(_prefixes(name)):
+                entries[name] = value.detach().clone()  # an upgrade may move it over another
+            elif overridden or not in_place or (coded and not coded.isdisjoint(_prefixes(name))):
                 entries[name] = value
         if entries:
             self._load(entries, versions)

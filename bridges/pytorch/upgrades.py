@@ -1,6 +1,7 @@
 """Modules with loading code of their own, which may take entries that do not fit as they are."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,7 +61,8 @@ def _try(module: nn.Module, saved: dict[str, Any], versions: dict[str, Any]) -> 
         memo: dict[int, Any] = {id(b): _hollow(b.shape, b.dtype) for b in module.buffers()}
         memo |= {id(p): nn.Parameter(_hollow(p.shape, p.dtype), False) for p in module.parameters()}
         twin = copy.deepcopy(module, memo)
-        result = twin.load_state_dict(versioned(entries, versions), strict=False)
+        with warnings.catch_warnings(action="ignore"):  # torch warns of copies to meta tensors
+            result = twin.load_state_dict(versioned(entries, versions), strict=False)
         return [names.canonical(twin, k) for k in (*result.missing_keys, *result.unexpected_keys)]
     except Exception:  # whatever cannot be tried out is reported as the mismatch that it seems
         return None

@@ -1,5 +1,6 @@
 """Matches models and other live objects with a source. Optimizers have files of their own."""
 
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -96,19 +97,20 @@ def _live_model(m: Matching, target: Any, live: LiveModel, source: Any, path: Pa
 def _saved_model(source: Any, state: ModelState) -> tuple[Children, Mapping[str, Any] | None]:
     """The entries of `source` by canonical name, and its modules' versions if it has them."""
     saved, versions = children(source) or {}, _versions(source)
-    if isinstance(source, ModelState) or saved.keys() == state.keys():
+    if isinstance(source, ModelState):
         return saved, versions
-    names = unwrapped(saved, state)
-    if versions and any(old != new for old, new in names.items()):
-        mine = {without_wrappers(name): name for name in state.meta.get("versions", ())}
+    mine = state.meta.get("versions", {})
+    if versions and versions.keys() - mine.keys():
+        # A wrapper is listed before the module that it wraps, so the module's version stands.
         bare = {without_wrappers(name): version for name, version in versions.items()}
-        versions = {name: bare[key] for key, name in mine.items() if key in bare}
+        versions = {name: bare[key] for name in mine if (key := without_wrappers(name)) in bare}
+    names = unwrapped(saved, state)
     return {names[key]: entry for key, entry in saved.items()}, versions
 
 
 def _versions(source: Any) -> Mapping[str, Any] | None:
     found = source.meta.get("versions") if isinstance(source, State) else None
-    return found or getattr(source, "__dict__", {}).get("_metadata") or None
+    return found or (getattr(source, "_metadata", None) if type(source) is OrderedDict else None)
 
 
 def _entries(

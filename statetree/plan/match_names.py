@@ -61,7 +61,9 @@ def _bare(name: Hashable) -> Hashable:
 def _leading(keys: list[list[str]], names: Collection[Hashable]) -> int:
     """How many parts to cut from the front of every key."""
     most = 0
-    while all(len(parts) > most + 1 and parts[most] in _WRAPPERS for parts in keys):
+    for column in zip(*(parts[:-1] for parts in keys), strict=False):
+        if len(set(column)) > 1 or column[0] not in _WRAPPERS:
+            break
         most += 1
     fits = [sum(".".join(parts[cut:]) in names for parts in keys) for cut in range(most + 1)]
     return fits.index(max(fits)) if fits.count(max(fits)) == 1 else 0

@@ -8,7 +8,6 @@ import pathlib
 import struct
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -36,12 +35,20 @@ def from_base64(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-@dataclass(frozen=True)
 class TorchValue:
-    """A torch dtype, device or size, read in a process that has not imported torch."""
+    """A torch dtype, device or size, read in a process that has not imported torch.
 
-    name: str
-    value: Any
+    It is no dataclass, since that would make it a node.
+    """
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is TorchValue and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.value))
 
     def __repr__(self) -> str:
         return f"torch.{self.value}" if self.name == "dtype" else f"torch.{self.name}({self.value})"

@@ -17,19 +17,19 @@ PAGE = 5
 
 
 class Bucket(ThreadingHTTPServer):
-    """`objects` maps a name to its generation and bytes. `fault(method)` may give a status."""
+    """`objects` maps a name to its generation and bytes. `fault(method, name)` may give a status."""
 
     request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.objects, self.fault = {}, lambda method: None
+        self.objects, self.fault = {}, lambda method, name: None
         self.generations, self.lock = count(1), threading.Lock()
 
     def answer(self, method, name, query, span, body):
         generation, data = self.objects.get(name, (0, None))
-        if status := self.fault(method):
-            return status, {}, b""
+        if status := self.fault(method, name):
+            return status, {}, b'{"error": {}}'
         if int(query.get("ifGenerationMatch", generation)) != generation:
             return 412, {}, b""
         if method == "POST":
@@ -58,9 +58,10 @@ class Bucket(ThreadingHTTPServer):
         return {"name": name, "generation": str(generation), "size": str(len(data))}
 
     def _page(self, query):
-        start, stop = query.get("pageToken", query.get("startOffset", "")), query.get("endOffset")
+        start = bytes.fromhex(query.get("pageToken", "")).decode() or query.get("startOffset", "")
+        stop = query.get("endOffset")
         names = sorted(name for name in self.objects if start <= name and (not stop or name < stop))
-        more = {"nextPageToken": names[PAGE]} if len(names) > PAGE else {}
+        more = {"nextPageToken": names[PAGE].encode().hex()} if len(names) > PAGE else {}
         return {"items": [self._facts(name) for name in names[:PAGE]], **more}
 
 

@@ -1,12 +1,13 @@
 """A real S3 server on loopback (SeaweedFS), and a proxy that makes it slow or unreliable.
 
-    def test_something(s3, s3_url): ...         # fixtures; import them from this module
+def test_something(s3, s3_url): ...         # fixtures; import them from this module
 
-    with Server() as server, Proxy(server, delay=0.02) as proxy:     # without pytest
-        os.environ.update(proxy.environ)
-        st.save(tree, server.url("ckpt"))
+with Server() as server, Proxy(server, delay=0.02) as proxy:     # without pytest
+    os.environ.update(proxy.environ)
+    st.save(tree, server.url("ckpt"))
 """
 
+import atexit
 import fcntl
 import json
 import os
@@ -34,7 +35,7 @@ class Unavailable(Exception):
 
 def unavailable(reason):
     """Skip the running test, or fail it where every test must run."""
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(reason))
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
 
 
 def install():
@@ -47,7 +48,7 @@ def install():
             return weed
         conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
         if conda is None:
-            raise Unavailable("SeaweedFS is installed with micromamba, mamba or conda: none is here")
+            raise Unavailable("Installing SeaweedFS needs micromamba, mamba or conda")
         command = [conda, "create", "-y", "-q", "-p", weed.parents[1]]
         command += ["--override-channels", "-c", "conda-forge", "seaweedfs"]
         done = subprocess.run(command, capture_output=True, text=True)
@@ -99,6 +100,10 @@ class Server(_Endpoint):
         names = [f"{part}.port" for part in ("s3", "master", "volume", "filer")]
         flags = dict(zip(names + [f"{n}.grpc" for n in names], _free_ports(8), strict=True))
         self.port = flags["s3.port"]
+        self._sockets = [  # no flag moves these into the folder
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{flags[f'{name}.grpc']}.sock")
+            for name in names
+        ]
         flags |= {
             "dir": self.folder,
             "ip": "127.0.0.1",
@@ -121,9 +126,10 @@ class Server(_Endpoint):
         command += [f"-{flag}={value}" for flag, value in flags.items()]
         if setpriv := shutil.which("setpriv"):  # so that it ends even if this process is killed
             command = [setpriv, "--pdeathsig", "KILL", *command]
+        env = {"HOME": str(self.folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(
-                command, cwd=self.folder, env={"HOME": str(self.folder)}, stdout=log, stderr=log
+                command, cwd=self.folder, env=env, stdout=log, stderr=log
             )
         try:
             self._wait()
@@ -149,7 +155,8 @@ class Server(_Endpoint):
             with suppress(BotoCoreError, ClientError):
                 self.client.create_bucket(Bucket=BUCKET)
             with suppress(BotoCoreError, ClientError):
-                self.client.put_object(Bucket=BUCKET, Key="ready", Body=b"x" * 4096)
+                for _ in range(2):  # the second waits for the server's 15 seconds of warming up
+                    self.client.put_object(Bucket=BUCKET, Key="ready", Body=b"x" * 4096)
                 self.client.delete_object(Bucket=BUCKET, Key="ready")
                 return
             time.sleep(0.1)
@@ -181,6 +188,8 @@ class Server(_Endpoint):
         self.process.send_signal(signal.SIGKILL)
         self.process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+        for file in self._sockets:
+            file.unlink(missing_ok=True)
 
 
 class Request(NamedTuple):
@@ -289,8 +298,6 @@ _shared = []
 
 def shared_server():
     """One server for all the tests of this process, however many modules import the fixtures."""
-    import atexit
-
     if not _shared:
         try:
             _shared.append(Server())

@@ -32,7 +32,7 @@ def marks(names: Iterable[str]) -> dict[str, list[int]]:
 
 
 class Claim:
-    """A folder, taken for one save. Raises FileExistsError, and changes nothing, if it cannot be."""
+    """A folder, taken for one save. If it cannot be: FileExistsError, and nothing changes."""
 
     def __init__(
         self, folder: Folder, overwrite: bool, progress: Callable[[], None] = lambda: None
@@ -48,6 +48,27 @@ class Claim:
         self._fresh, names = names is None, names or []
         self._stale = marks(names)
         self._old = _saved_generations(folder, names, self._stale)
+        self._require_ours(names, overwrite)
+        dead = {mark: ns for mark, ns in self._stale.items() if folder.holder(mark) == "dead"}
+        freed = {n for listed in dead.values() for n in listed} - self._old
+        # Even a dead save may have left a rank that still writes, so its folder is not used again,
+        # but for the first, where plain Zarr readers look.
+        taken = {n for mark, ns in self._stale.items() for n in ns if n or mark not in dead}
+        taken |= {n for n in map(generation_of, names) if n is not None} - freed
+        self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
+        self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
+        self._started = self.committed = False
+        try:
+            folder.mark(self.mark)
+            self._require_alone()
+            self._clear(freed, dead)
+        except BaseException:
+            self.abandon()
+            raise
+        self._started = True
+
+    def _require_ours(self, names: list[str], overwrite: bool) -> None:
+        folder = self.folder
         if manifests.FILE in names or self._old:
             if not (self._old or _has_our_manifest(folder)):
                 raise FileExistsError(
@@ -60,33 +81,24 @@ class Claim:
         elif names and not self._stale:
             raise FileExistsError(
                 f"{folder} is not a checkpoint, and holds other files ({', '.join(names[:3])}). "
-                "statetree never deletes those, even with overwrite=True: save to a new or empty folder."
+                "statetree never deletes those, even with overwrite=True: save to a new or empty "
+                "folder."
             )
-        dead = {
-            mark: listed for mark, listed in self._stale.items() if folder.holder(mark) == "dead"
-        }
-        freed = {n for listed in dead.values() for n in listed} - self._old
-        # Even a dead save may have left a rank that still writes, so its folder is not used again,
-        # but for the first, where plain Zarr readers look.
-        taken = {n for mark, ns in self._stale.items() for n in ns if n or mark not in dead}
-        taken |= {generation_of(name) for name in names} - freed  # type: ignore[arg-type]
-        self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
-        self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
-        self._started = self.committed = False
-        try:
-            folder.mark(self.mark)
-            others = marks(folder.names() or ()).keys() - {self.mark}
-            if (
-                others - self._stale.keys()
-                or any(folder.holder(mark) == "alive" for mark in others)
-                or folder.version(manifests.FILE) != self._version
-            ):
-                raise self._rival()
-            self._clear(freed, dead)
-        except BaseException:
-            self.abandon()
-            raise
-        self._started = True
+
+    def _require_alone(self) -> None:
+        """Of two saves that each leave a mark and then look, at least one sees the other."""
+        folder, found = self.folder, marks(self.folder.names() or ())
+        if self.mark not in found and sees(folder, self.mark):
+            # tensorstore takes a listing that Google Cloud Storage refuses for an empty one.
+            raise PermissionError(f"Could not list {folder}, which a save must be allowed to do.")
+        others = found.keys() - {self.mark}
+        if (
+            self.mark not in found
+            or others - self._stale.keys()
+            or any(folder.holder(mark) == "alive" for mark in others)
+            or folder.version(manifests.FILE) != self._version
+        ):
+            raise self._rival()
 
     def _rival(self) -> FileExistsError:
         return FileExistsError(
@@ -96,6 +108,7 @@ class Claim:
 
     def commit(self, manifest: bytes) -> None:
         """Make the save visible. Everything that it wrote must be durable by now."""
+        self.folder.stage(self.mark + _SCRATCH, manifest)
         if not sees(self.folder, self.mark):
             raise self._rival()
         self.committed = True  # if the swap fails we cannot tell, and must not clear its arrays
@@ -165,7 +178,7 @@ def _committed(folder: Folder) -> set[int]:
 
 
 def _saved_generations(folder: Folder, names: list[str], stale: dict[str, list[int]]) -> set[int]:
-    """The folders of arrays that belong to a checkpoint, whole or damaged, and not to a dead save."""
+    """The folders of arrays that belong to a checkpoint, even a damaged one, not to a dead save."""
     if manifests.FILE in names and (found := _committed(folder)):
         return found
     listed = set() if manifests.FILE in names else {n for ns in stale.values() for n in ns}

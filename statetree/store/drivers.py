@@ -50,6 +50,8 @@ def wait(start: Callable[[], Any], doing: str) -> Any:
     _check_process()
     try:
         return start().result()
+    except NotImplementedError as error:
+        raise Unsupported(str(_translated(str(error), doing))) from None
     except (ValueError, IndexError) as error:
         raise _translated(str(error), doing) from None
 
@@ -60,6 +62,4 @@ def _translated(text: str, doing: str) -> OSError:
     message = f"Could not {doing}: {cause}{f' (HTTP {status[1]})' if status else ''}."
     if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", text):
         return OSError(int(code[1] or code[2]), message)
-    if status and status[1] == "501":
-        return Unsupported(message)
     return _KINDS.get(text.partition(":")[0], OSError)(message)

@@ -62,12 +62,12 @@ class Folder(ABC):
     def refresh(self) -> None:  # noqa: B027
         """Forget that files were absent, which a network file system remembers for a while."""
 
+    def stage(self, scratch: str, data: bytes) -> None:  # noqa: B027
+        """Do the part of a `swap` that no reader sees, using the key `scratch` if need be."""
+
     @abstractmethod
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
-        """Put `data` at `key`, whole and durably, if the file still has `version`.
-
-        `scratch` is a key that may be used on the way.
-        """
+        """Put the staged `data` at `key`, whole and durably, if the file still has `version`."""
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ the time and lets a forked child read, where tensorstore would abort.
 import errno
 import fcntl
 import os
+import re
 import stat
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,9 @@ from .folder import Damaged, Folder
 _SYNC_AT_ONCE = 1 << 20  # smaller files are synced together, at the end
 _SYNC_THREADS = 16
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # a named pipe must not block
+
+# tensorstore takes a backslash for a slash, and refuses its locks' suffix and what is not UTF-8.
+_MISREAD = re.compile(r"\\|\.__lock(/|$)|[\udc80-\udcff]")
 
 # Marks that this process holds. Its own POSIX locks never block it, so they cannot tell.
 _marks: dict[str, int] = {}
@@ -127,7 +131,7 @@ class LocalFolder(Folder):
         finally:
             os.close(fd)
 
-    def write(self, key: str, data: bytes) -> None:
+    def _driver(self) -> Any:
         with self._lock:
             # Nothing is visible before the commit, so files need no lock and no rename.
             self._store = self._store or open_driver(
@@ -135,7 +139,15 @@ class LocalFolder(Folder):
                 {"file_io_sync": False, "file_io_locking": {"mode": "non_atomic"}},
                 self.url,
             )
-        wait(lambda: self._store.write(key, data), f"write {self.url}/{key}")
+        return self._store
+
+    def write(self, key: str, data: bytes) -> None:
+        if _MISREAD.search(self.root):
+            os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
+            Path(self._path(key)).write_bytes(data)
+        else:
+            store = self._driver()
+            wait(lambda: store.write(key, data), f"write {self.url}/{key}")
         if len(data) >= _SYNC_AT_ONCE:
             _fsync(self._path(key))
         else:
@@ -160,9 +172,11 @@ class LocalFolder(Folder):
             with suppress(OSError):  # opening a folder makes an NFS client ask the server again
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
-    def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
+    def stage(self, scratch: str, data: bytes) -> None:
         self.write(scratch, data)
         _fsync(self._path(scratch))
+
+    def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
         if self.version(key) != version:
             return False
         os.replace(self._path(scratch), self._path(key))

@@ -17,7 +17,7 @@ PAGE = 5
 
 
 class Bucket(ThreadingHTTPServer):
-    """`objects` maps a name to its generation and bytes. `fault(method, name)` may give a status."""
+    """`objects` has each name's generation and bytes. `fault(method, name)` may give a status."""
 
     request_queue_size = 128
 

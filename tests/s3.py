@@ -1,6 +1,6 @@
 """A real S3 server on loopback (SeaweedFS), and a proxy that makes it slow or unreliable.
 
-def test_something(s3, s3_url): ...         # fixtures; import them from this module
+def test_something(s3, s3_url): ...         # fixtures, registered in conftest.py
 
 with Server() as server, Proxy(server, delay=0.02) as proxy:     # without pytest
     os.environ.update(proxy.environ)

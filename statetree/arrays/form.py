@@ -1,4 +1,4 @@
-"""How an array lies in a checkpoint: its Zarr arrays, their objects and chunks, and who writes each.
+"""How an array lies in a checkpoint: its Zarr arrays, their objects and chunks, and their writers.
 
 All of it follows from a `Form`, whose size does not grow with the number of ranks.
 """
@@ -170,7 +170,7 @@ class Form:
         return [r for r in dict.fromkeys(self.sharding.regions(self.spec.shape, rank)) if r.size]
 
     def holders(self, region: Box) -> tuple[int, ...]:
-        """The ranks that held `region`. Its n-th object is written by the (first + n)-th, in turn."""
+        """The ranks that held `region`. The (first + n)-th, in turn, writes its n-th object."""
         if self.sharding is None:
             return members(self.ranks)
         if region not in self._holders:
@@ -230,7 +230,7 @@ class Form:
 
     @staticmethod
     def from_json(doc: Mapping[str, Any]) -> "Form":
-        """Trusts nothing in `doc`: raises one of the codec's `MALFORMED` errors if it is unsound."""
+        """Trusts nothing in `doc`: raises one of the codec's `MALFORMED` if it is unsound."""
         shape, sharding = tuple(doc["shape"]), doc["sharding"]
         if len(shape) > 32 or prod(max(1, _count(n)) for n in shape) >= 1 << 58:
             raise ValueError(f"no array has the shape {shape[:33]}")

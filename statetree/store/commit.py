@@ -102,8 +102,8 @@ class Claim:
 
     def _rival(self) -> FileExistsError:
         return FileExistsError(
-            f"Another save is writing to {self.folder}. A folder takes one writing job; with several "
-            "processes, initialize torch.distributed or give each its own path."
+            f"Another save is writing to {self.folder}. A folder takes one writing job; with "
+            "several processes, initialize torch.distributed or give each its own path."
         )
 
     def commit(self, manifest: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Reads a box of one Zarr array: the chunks that it touches, checked, and in place if they can be."""
+"""Reads a box of one Zarr array: the chunks that it touches, checked, and in place if possible."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -20,7 +20,7 @@ _BUFFERS = 1000  # one system call takes 1,024
 
 
 class Run(NamedTuple):
-    """Chunks that follow each other in an object, along `axis`, and so lie side by side in its file."""
+    """Chunks that follow each other along `axis` of an object, and so side by side in its file."""
 
     cell: Shape
     name: str

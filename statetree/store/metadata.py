@@ -1,4 +1,4 @@
-"""The `zarr.json` files, which let any Zarr v3 reader open the arrays. They follow from the manifest."""
+"""The `zarr.json` files, for any Zarr v3 reader. They follow from the manifest."""
 
 from typing import Any
 

@@ -16,12 +16,9 @@ import statetree as st
 from statetree.store import manifest
 from statetree.store.commit import Claim
 from statetree.store.folder import locate
-from tests.gcs import gcs  # noqa: F401
 from tests.ranks import on_ranks
-from tests.s3 import KEY, SECRET, proxy, s3, s3_url  # noqa: F401
+from tests.s3 import KEY, SECRET
 from tests.store.samples import LAYOUTS, contents, same, share, whole
-
-# ruff: noqa: F811
 
 
 @pytest.fixture(params=["s3", "gs"])

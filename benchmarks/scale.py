@@ -5,18 +5,20 @@ No data is moved. Sixteen ranks describe their trees, and their messages stand f
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
 import numpy as np
 
 import statetree as st
+from statetree.arrays.form import Write
 from statetree.arrays.pump import MEMORY
-from statetree.plan import delta
+from statetree.checkpoint.planning import plan
+from statetree.checkpoint.world import World
 from statetree.plan.describe import describe
-from statetree.plan.merge import merge
-from statetree.plan.writes import choose_layout, deal, writes
+from statetree.plan.writes import writes
 from statetree.sharding.box import ceil_div
 from statetree.sharding.shardings import Sharding
 from statetree.store import manifest, writer
@@ -92,56 +94,77 @@ def tree(shardings: Shardings, rank: int) -> Any:
     }
 
 
+class _Waiting(Exception):
+    """A rank has spoken in a round that the leader has not answered yet."""
+
+
+@dataclass
+class _Transcript:
+    """For each round so far: the parts of the sampled ranks' messages, and the answer."""
+
+    said: list[list[list[bytes]]] = field(default_factory=list)
+    answers: list[bytes] = field(default_factory=list)
+
+
+@dataclass
+class _Replay:
+    """Stands in for a collective call: what the other ranks say comes from the transcript."""
+
+    world: World
+    transcript: _Transcript
+    round: int = -1
+
+    def agree(self, message: Sequence[Doc] = (), decide: Any = None) -> Doc:
+        self.round += 1
+        said, answers, ranks = self.transcript.said, self.transcript.answers, self.world.ranks
+        parts = list(map(dumps, message))
+        if self.round == len(said):
+            raise _Waiting(parts)
+        if not self.world.leads:
+            return json.loads(answers[self.round])
+        sampled = said[self.round]
+        parsed = {part: json.loads(part) for part in set(sum(sampled, []))}
+        answer = decide([[parsed[p] for p in sampled[r * SAMPLED // len(ranks)]] for r in ranks])
+        answers[self.round : self.round + 1] = [dumps(answer)]
+        return answer
+
+
 def simulate(_: int, scheme: Callable[[int], Shardings], count: int) -> list[Any]:
-    shardings, ranks = scheme(count), tuple(range(count))
-    trees = {
-        rank: tree(shardings, rank)
-        for rank in np.linspace(0, count - 1, SAMPLED, dtype=int).tolist()
-    }
-    base = describe(trees[0], 0, compare=True)
+    shardings, ranks, transcript = scheme(count), tuple(range(count)), _Transcript()
+    sampled = np.linspace(0, count - 1, SAMPLED, dtype=int).tolist()
+    trees = {rank: tree(shardings, rank) for rank in sampled}
 
-    def message(rank: int) -> list[bytes]:
-        mine = describe(trees[rank], rank, compare=True)
-        nodes, leaves = delta.diff(base.tree, mine.tree)
-        forms = {name: form for name, form in mine.forms.items() if name not in base.forms}
-        return [dumps([nodes, forms]), dumps(leaves), dumps(dict.fromkeys(mine.replicas, "0" * 16))]
+    def files(draft: manifest.Manifest, share: list[Write], rank: int) -> int:
+        turn = slice(rank, None, count)
+        jobs = writer.write_jobs(locate("."), draft, share, np.empty, rank, turn, MEMORY)
+        return sum(1 for _ in jobs)
 
-    sampled = [message(rank) for rank in trees]
-    sent = [sampled[rank * SAMPLED // count] for rank in ranks]
-    plan: dict[str, Any] = {}
+    def act(rank: int) -> manifest.Manifest:
+        call: Any = _Replay(World(rank, ranks), transcript)
+        draft, share = plan(call, describe(trees[rank], rank, compare=True), "auto", MEMORY)
+        files(draft, share, rank)
+        return draft
 
-    def files(plan: manifest.Manifest, rank: int) -> int:
-        mine, turn = list(writes(plan.arrays, rank)), slice(rank, None, count)
-        return sum(
-            1 for _ in writer.write_jobs(locate("."), plan, mine, np.empty, rank, turn, MEMORY)
-        )
+    def next_message(rank: int) -> list[bytes] | None:
+        try:
+            act(rank)
+        except _Waiting as waiting:
+            return list(waiting.args[0])
+        return None
 
-    def lead() -> None:
-        mine = describe(trees[0], 0, compare=True)
-        parsed: dict[bytes, Doc] = {part: json.loads(part) for parts in sampled for part in parts}
-        messages = [[parsed[part] for part in parts] for parts in sent]
-        doc, entries = merge(*delta.variants(mine.tree, mine.forms, messages, ranks), ranks)
-        deal(entries, MEMORY)
-        layout = choose_layout(entries)
-        plan["manifest"] = manifest.Manifest(
-            "0" * 32, 0, count, 0, layout, None, None, entries, doc
-        )
-        plan["bytes"] = manifest.encode(plan["manifest"])
-        files(plan["manifest"], 0)
-
-    def follow() -> None:
-        message(count - 1)
-        files(manifest.decode(plan["bytes"], "the plan"), count - 1)
-
-    leader, follower = measure.sample(lead), measure.sample(follow)
-    loads = _loads(plan["manifest"].arrays, count)
+    while (first := next_message(0)) is not None:
+        transcript.said.append([first, *(next_message(rank) or [] for rank in sampled[1:])])
+    leader = measure.sample(lambda: manifest.encode(act(0)))
+    follower, draft = measure.sample(lambda: act(count - 1)), act(0)
+    loads = _loads(draft.arrays, count)
+    heard = sum(len(b"".join(parts)) for round in transcript.said for parts in round)
     return [
         max(leader.seconds, follower.seconds),
         max(leader.memory, follower.memory) / 1e6,
-        sum(len(part) for parts in sent for part in parts) / 1e6,
-        len(plan["bytes"]) / 1e6,
-        max(files(plan["manifest"], rank) for rank in (0, int(loads.argmax()))),
-        loads.max() / loads.mean(),
+        max(heard * count / SAMPLED, sum(map(len, transcript.answers))) / 1e6,
+        len(manifest.encode(draft)) / 1e6,
+        max(files(draft, list(writes(draft.arrays, r)), r) for r in (0, int(loads.argmax()))),
+        float(loads.max() / loads.mean()),
     ]
 
 
@@ -162,7 +185,7 @@ def _loads(entries: list[Any], count: int) -> Any:
 
 
 def run(folder: str, repeats: int) -> str:
-    limits = {"Seconds": 2, "MB of memory": 500, "MB to rank 0": 5, "Manifest, MB": 5}
+    limits = {"Seconds": 2, "MB of memory": 500, "MB received": 5, "Manifest, MB": 5}
     limits |= {"Files a rank": 16, "Busiest over mean": 1.2}
     rows, targets = [], []
     for name, scheme in {"FSDP2": fsdp2, "FSDP2 over TP 8": fsdp2_over_tp, "FSDP1": fsdp1}.items():

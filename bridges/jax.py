@@ -191,7 +191,7 @@ class JaxKind(ArrayKind):
 
 
 def _is_key(obj: Any) -> bool:
-    return isinstance(obj, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
+    return isinstance(obj, jax.Array | jax.ShapeDtypeStruct) and jax.numpy.issubdtype(
         obj.dtype, jax.dtypes.prng_key
     )
 
@@ -201,7 +201,7 @@ def _open_key(key: Any) -> LiveObject:
         state = {"data": jax.random.key_data(key), "impl": str(jax.random.key_impl(key))}
     else:
         data = jax.eval_shape(jax.random.key_data, key)
-        state = {"data": jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=_sharding(key))}
+        state = {"data": data.update(sharding=_sharding(key))}
     return LiveObject(state, {"class": _KEY, "type": _KEY}, _make_key)
 
 
@@ -217,5 +217,5 @@ BRIDGES = (Bridge(_is_key, lambda key, _: _open_key(key)),)
 
 
 def kind_of(cls: type[Any]) -> ArrayKind | None:
-    ours = jax.Array | jax.ShapeDtypeStruct | jax.core.Tracer | _Loading | _Buffer
+    ours = jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer, _Loading, _Buffer
     return KIND if issubclass(cls, ours) else None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+from . import registry
 from .arrays.pump import Job
 
 DELAY = 1.0  # seconds of work before a bar appears
@@ -14,7 +15,7 @@ _one_bar = threading.Lock()  # the outermost piece of work draws; what it calls 
 
 
 class Progress:
-    """Counts up to `total` bytes, or other `unit`s. Work off the main thread draws nothing."""
+    """Counts up to `total` bytes, or other `unit`s. Only rank 0's main thread draws."""
 
     def __init__(self, label: str, total: int, show: bool = True, unit: str = "B") -> None:
         self._label, self._total, self._unit = label, total, unit
@@ -24,7 +25,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._started = time.monotonic()
-        self._show = self._show and _is_watched() and _one_bar.acquire(blocking=False)
+        self._show = self._show and _is_watched() and _leads() and _one_bar.acquire(False)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,6 +59,11 @@ class Progress:
         for job in jobs:
             yield job
             self.advance(job.size or job.cost // copies)
+
+
+def _leads() -> bool:
+    world = registry.distributed()
+    return world is None or world.rank == 0
 
 
 def _is_watched() -> bool:

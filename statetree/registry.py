@@ -170,7 +170,7 @@ def bridge_of(obj: Any) -> Bridge | None:
     for bridges in (*(framework.BRIDGES for framework in _frameworks()), _FALLBACKS):
         for bridge in bridges:
             if bridge.matches(obj):
-                return bridge  # type: ignore[no-any-return]
+                return bridge
     return None
 
 

@@ -70,7 +70,7 @@ def trained(make, steps=3, loss=loss_of):
 
 
 def assert_resumes(make, path, into=None, loss=loss_of, steps=3, view=snapshot):
-    """N steps, a save, a restore into newly built objects and N more equal 2N steps, bit for bit."""
+    """N steps, a save, a restore into new objects and N more equal 2N steps, bit for bit."""
     st.save(trained(make, steps, loss), path)
     resumed = st.restore(build(into or make, 1), path)
     train(resumed, range(steps, 2 * steps), loss)

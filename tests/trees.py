@@ -59,7 +59,7 @@ def bits(array):
 
 
 def facts(tree):
-    """`tree` as a value that is equal only to that of a tree with the same types, bits and order."""
+    """`tree` as a value, equal only to that of a tree with the same types, bits and order."""
     kind = type(tree)
     if isinstance(tree, torch.Tensor) and tree.is_sparse:
         return "sparse", tuple(tree.shape), facts(tree._indices()), facts(tree._values())

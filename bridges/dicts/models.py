@@ -168,6 +168,9 @@ def to_local(subject: Subject, entries: Mapping[str, Any]) -> dict[str, Any]:
         data = shards[unit][: max(size - unit.first, 0)].detach()
         data.requires_grad_(unit.parameter.requires_grad)
         values[key] = sharded.to_sharded_tensor(data, (size,), unit)
+    for key in [key for key in units if key not in keys][::-1]:  # with use_orig_params
+        inside = [i for i, other in enumerate(keys) if other.startswith(key[: -len(FLAT_PARAM)])]
+        keys.insert(inside[-1] + 1, key)
     flattened = {subject.live.keys[name] for name in parts}
     keys += [key for key in values if key not in flattened]
     return {key: values[key] for key in keys if key in values}

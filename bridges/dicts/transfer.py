@@ -4,14 +4,10 @@ Structure and plain values travel as JSON through the call. Array data goes from
 leaf at a time, so a rank holds no more than what it had and what it is meant to get.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import numpy as np
-import torch
-import torch.distributed as dist
 
 from statetree.arrays import pump
 from statetree.arrays.held import Held, as_source, empty_like, has_data, hold
@@ -20,8 +16,8 @@ from statetree.checkpoint.call import Call
 from statetree.checkpoint.restore import load
 from statetree.errors import StateTreeError
 from statetree.plan.merge import rank_text
-from statetree.registry import CLASSES, require_kind
-from statetree.sharding.box import Box, unflatten
+from statetree.registry import CLASSES
+from statetree.sharding.box import Box, Shape
 from statetree.sharding.dtypes import dtype_name
 from statetree.sharding.ranks import ByRank, PerRank
 from statetree.sharding.shardings import BoxSharding, Sharding
@@ -33,8 +29,8 @@ from statetree.tree.states import Group, ObjectState
 from statetree.tree.values import Doc, dumps
 
 from ..pytorch.flat_state import mapped
-from ..pytorch.tensors import from_numpy, to_numpy
-from .subject import is_dense, sharding_of
+from .link import Link
+from .subject import is_dense, ranks_of, sharding_of
 
 # The parts of a dict that a rank has or lacks as a whole, by their paths.
 Items = dict[Path, Any]
@@ -85,21 +81,14 @@ class Pool:
     @staticmethod
     def of(call: Call, mine: Items) -> "Pool":
         """Every rank keeps its own items, and gets the first rank's for those that it lacks."""
-        forms = {
-            repr(path): _form(path, leaf)
-            for root, item in mine.items()
-            for path, leaf in walk(item, path=root)
-            if is_dense(leaf)
-        }
+        forms = {label: _form(path, leaf) for label, (path, leaf) in _arrays(mine).items()}
         if len(call.world.ranks) == 1:
             return Pool(call, mine, {})
 
         def array(leaf: Any, path: Path, _: object) -> Doc:
             return {"type": "array", "form": forms[repr(path)][:2]} if is_dense(leaf) else None
 
-        docs = [
-            [codec.encode(path), codec.encode(item, array, path)] for path, item in mine.items()
-        ]
+        docs = [[codec.encode(key), codec.encode(item, array, key)] for key, item in mine.items()]
         joined, uneven = call.agree([docs, forms], partial(_join, call.world.ranks))
         items = {}
         for path, doc in ((codec.decode(key), doc) for key, doc in joined):
@@ -109,39 +98,52 @@ class Pool:
         return Pool(call, items, specs)
 
     def arrange(self, make: Make, group: Any, keep: bool) -> Items:
-        """The items with each array as `make` wants it. With `keep`, one that serves is not copied."""
-        leaves = {
-            repr(path): (path, leaf)
-            for root, item in self.items.items()
-            for path, leaf in walk(item, path=root)
-            if is_dense(leaf)
-        }
-        new, moves = {}, {}
-        for label, (path, leaf) in leaves.items():
-            source = as_source(leaf, path)
+        """The items with new arrays from `make`. With `keep`, one that serves as it is stays."""
+        call, arrays = self.call, _arrays(self.items)
+        if absent := self.uneven.keys() - arrays.keys():
+            raise StateTreeError(f"Only some ranks have an array at {min(absent)}.")
+        targets, wishes = {}, {}
+        for label, (path, leaf) in arrays.items():
             if keep and label not in self.uneven and sharding_of(leaf) is None:
                 continue
-            target = make(path, Spec(source.spec.shape, source.spec.dtype))
-            have = self.uneven[label].sharding if label in self.uneven else sharding_of(leaf)
-            if label in self.uneven and have != sharding_of(target):
-                new[label], moves[label] = target, source
-            elif not keep or isinstance(leaf, Elsewhere) or have != sharding_of(target):
-                new[label] = _copy(leaf, source, target)
-            self.call.progress()
-        if absent := self.uneven.keys() - leaves.keys():
-            raise StateTreeError(f"Only some ranks have an array at {min(absent)}.")
-        self.call.agree()  # whatever can fail has failed before any rank waits for data
-        link = _Link(self.call.world.rank, self.call.world.ranks, group)
-        for label, spec in self.uneven.items():
-            if label in moves:
-                link.move(moves[label], spec, hold(new[label]))
-                self.call.progress()
+            spec = as_source(leaf, path).spec
+            targets[label] = make(path, Spec(spec.shape, spec.dtype))
+            if label in self.uneven:
+                want = sharding_of(targets[label])
+                serves = want == sharding_of(leaf) and not isinstance(leaf, Elsewhere)
+                wishes[label] = [want and want.to_json(), serves]
+        # Whatever else can fail has failed by the end of this round, before any rank waits for data.
+        moves = call.agree([wishes], self._moves)
+        link = Link(call.world.rank, call.world.ranks, group)
+        for label, want in moves.items():
+            source = as_source(arrays[label][1])
+            link.move(source, self.uneven[label], hold(targets[label]), Sharding.from_json(want))
+            call.progress()
         if link.error:
             raise link.error
+        for label in [label for label in targets if label not in moves]:
+            leaf = arrays[label][1]
+            serves = keep and sharding_of(leaf) == sharding_of(targets[label])
+            targets[label] = leaf if serves else _copy(leaf, targets[label])
+            call.progress()
         return {
-            root: mapped(item, lambda path, leaf: new.get(repr(path), leaf), root)
+            root: mapped(item, lambda path, leaf: targets.get(repr(path), leaf), root)
             for root, item in self.items.items()
         }
+
+    def _moves(self, messages: list[list[Doc]]) -> Doc:
+        """Where each array that has to move is wanted."""
+        senders, moves = _senders(self.call.world.ranks, [wishes for (wishes,) in messages]), {}
+        for label, spec in self.uneven.items():
+            if not all(wishes[label][1] for wishes, _ in senders):
+                moves[label] = _union([(w[label][0], who) for w, who in senders], spec.shape)
+        return moves
+
+
+def _arrays(items: Items) -> dict[str, tuple[Path, Any]]:
+    """Each array with its path, under a label that ranks can exchange."""
+    leaves = (found for root, item in items.items() for found in walk(item, path=root))
+    return {repr(path): (path, leaf) for path, leaf in leaves if is_dense(leaf)}
 
 
 def _form(path: Path, leaf: Any) -> Doc:
@@ -153,108 +155,63 @@ def _form(path: Path, leaf: Any) -> Doc:
     return [list(spec.shape), dtype_name(spec.dtype), sharding and sharding.to_json(), shown(path)]
 
 
+def _senders(ranks: Sequence[int], docs: Sequence[Doc]) -> list[tuple[Doc, list[int]]]:
+    """Each distinct message, with the ranks that sent it."""
+    senders: dict[int, tuple[Doc, list[int]]] = {}
+    for rank, doc in zip(ranks, docs, strict=True):
+        senders.setdefault(id(doc), (doc, []))[1].append(rank)
+    return list(senders.values())
+
+
 def _join(ranks: Sequence[int], messages: list[list[Doc]]) -> Doc:
     """The first rank's version of every item, and where the uneven arrays are."""
     items: dict[bytes, Doc] = {}
-    for docs in {id(docs): docs for docs, _ in messages}.values():
+    for docs, _ in _senders(ranks, [docs for docs, _ in messages]):
         for key, doc in docs:
             items.setdefault(dumps(key), [key, doc])
-    senders: dict[int, tuple[Doc, list[int]]] = {}
-    for rank, (_, forms) in zip(ranks, messages, strict=True):
-        senders.setdefault(id(forms), (forms, []))[1].append(rank)
-    uneven = []
-    for label in dict.fromkeys(label for forms, _ in senders.values() for label in forms):
-        found = [(forms[label], who) for forms, who in senders.values() if label in forms]
-        shape, dtype, sharding, where = found[0][0]
-        present = {rank for _, who in found for rank in who}
-        if len(present) == len(ranks) and all(form[2] is None for form, _ in found):
+    senders, uneven = _senders(ranks, [forms for _, forms in messages]), []
+    for label in dict.fromkeys(label for forms, _ in senders for label in forms):
+        found = [(forms[label], who) for forms, who in senders if label in forms]
+        if len(found) == len(senders) and all(form[2] is None for form, _ in found):
             continue
-        if any(form != found[0][0] for form, _ in found):
-            raise StateTreeError(f"Ranks disagree on the shape, dtype or sharding of {where}.")
-        if sharding is None:
-            whole = [Box.whole(tuple(shape))]
-            sharding = BoxSharding(dict.fromkeys(present, whole)).to_json()
-        elif len(present) < len(ranks):
-            _require_holders(
-                Sharding.from_json(sharding), tuple(shape), set(ranks) - present, where
-            )
-        uneven.append([label, shape, dtype, sharding])
+        shape, dtype, _, where = found[0][0]
+        if any(form[:2] != [shape, dtype] for form, _ in found):
+            raise StateTreeError(f"Ranks disagree on the shape or dtype of {where}.")
+        shardings = [(form[2], who) for form, who in found]
+        _require_holders(shardings, tuple(shape), where)
+        uneven.append([label, shape, dtype, _union(shardings, tuple(shape))])
     return [list(items.values()), uneven]
 
 
-def _require_holders(sharding: Sharding, shape: Any, lacking: set[int], where: str) -> None:
-    if absent := sum(1 << rank for rank in lacking if sharding.boxes(shape, rank)):
-        raise StateTreeError(
-            f"{where} is sharded, but its part on {rank_text(absent)} is missing. Every rank must "
-            "pass its own."
-        )
+def _require_holders(shardings: Sequence[tuple[Doc, list[int]]], shape: Shape, where: str) -> None:
+    present: dict[Sharding, set[int]] = {}
+    for doc, who in shardings:
+        if doc:
+            present.setdefault(Sharding.from_json(doc), set()).update(who)
+    for sharding, ranks in present.items():
+        if absent := [rank for rank in ranks_of(sharding) - ranks if sharding.boxes(shape, rank)]:
+            raise StateTreeError(
+                f"{where} is sharded, but its part on {rank_text(sum(1 << r for r in absent))} is "
+                "missing. Every rank must pass its own."
+            )
 
 
-def _copy(leaf: Any, source: Source, target: Any) -> Any:
-    whole = Box.whole(source.spec.shape)
+def _union(shardings: Sequence[tuple[Doc, list[int]]], shape: Shape) -> Doc:
+    """The ranks' shardings as one. They differ where each rank knows only its own sub-mesh."""
+    first = shardings[0][0]
+    if first and all(doc == first for doc, _ in shardings):
+        return first
+    boxes = {}
+    for doc, who in shardings:
+        sharding = doc and Sharding.from_json(doc)
+        boxes |= {r: sharding.boxes(shape, r) if sharding else [Box.whole(shape)] for r in who}
+    return BoxSharding(boxes).to_json()
+
+
+def _copy(leaf: Any, target: Any) -> Any:
+    source = as_source(leaf)
     if isinstance(source, Held) and source.spec.sharding == sharding_of(target):
-        if next(source.coded(whole), None):
+        if next(source.coded(Box.whole(source.spec.shape)), None):
             target = empty_like(leaf)  # low-bit state keeps its codes
     pump.run(hold(target).fill(source, lambda: None))
     return target
-
-
-@dataclass
-class _Link:
-    """Moves arrays between `ranks`. A failed read is kept in `error`, so that no peer hangs."""
-
-    rank: int
-    ranks: Sequence[int]
-    group: Any
-    error: Exception | None = None
-
-    def routes(self, have: Spec, want: Sharding | None) -> Iterator[tuple[int, int, Box]]:
-        """Each box that this rank sends or gets, as `(from, to, box)`, in one order on all ranks."""
-        shape, sharding = have.shape, have.sharding
-        assert sharding is not None
-        for region in sharding.touching(shape, Box.whole(sharding.space(shape))):
-            holders = sharding.holders(shape, region)
-            boxes = [box for box, _ in unflatten(region, shape)] if sharding.flat else [region]
-            for to in self.ranks if self.rank in holders else (self.rank,):
-                sender = to if to in holders else holders[to % len(holders)]
-                if self.rank in (sender, to):
-                    wanted = want.boxes(shape, to) if want else [Box.whole(shape)]
-                    shared = (box.intersect(other) for box in boxes for other in wanted)
-                    yield from ((sender, to, box) for box in shared if box)
-
-    def move(self, source: Source, have: Spec, target: Held) -> None:
-        operations, arriving = [], []
-        outgoing: dict[Box, torch.Tensor] = {}
-        for sender, to, box in self.routes(have, target.spec.sharding):
-            if sender == to:
-                _put(target, box, self._read(source, box))
-            elif sender == self.rank:
-                if box not in outgoing:
-                    values = np.ascontiguousarray(self._read(source, box)).reshape(-1)
-                    outgoing[box] = from_numpy(values.view(np.uint8)).to(self._device())
-                operations.append(dist.P2POp(dist.isend, outgoing[box], to, self.group))
-            else:
-                size = box.size * have.dtype.itemsize
-                arriving.append((box, torch.empty(size, dtype=torch.uint8, device=self._device())))
-                operations.append(dist.P2POp(dist.irecv, arriving[-1][1], sender, self.group))
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
-        for box, data in arriving:
-            _put(target, box, to_numpy(data.cpu()).view(have.dtype).reshape(box.shape))
-
-    def _read(self, source: Source, box: Box) -> Array:
-        try:
-            return source.take(box)
-        except Exception as error:
-            self.error = self.error or error
-            return np.zeros(box.shape, source.spec.dtype)
-
-    def _device(self) -> torch.device:
-        config = dist.get_backend_config(self.group)  # such as "cpu:gloo,cuda:nccl"
-        return torch.device("cpu" if "cpu:" in config else config.partition(":")[0])
-
-
-def _put(target: Held, box: Box, values: Array) -> None:
-    for mine, data in target.boxes():
-        if both := box.intersect(mine):
-            require_kind(data).put(data[both.index(mine)], values[both.index(box)])

@@ -94,6 +94,8 @@ class _Plain:
     def _of_ranks(self, node: PerRank | ByRank, path: Path) -> Any:
         if isinstance(node, PerRank):
             return node.value
+        if len(node) == 1:
+            return node[0]
         if node.policy == "small":
             note = "These differed between the ranks that saved, and are exported as rank 0's"
             value = next(node.values[place] for place in node.which if place is not None)

@@ -24,7 +24,7 @@ from statetree.tree.opaque import Opaque
 from statetree.tree.states import versioned
 from statetree.tree.values import TorchValue
 
-STORAGE = "a storage"  # the name of the records of persistent ids
+STORAGE = "storage"  # the name of the records of persistent ids
 
 _MOVED = {
     "__builtin__": "builtins",

@@ -18,13 +18,20 @@ _GENERATORS = "generators"  # our key beside the loader's own
 
 
 def is_loader(obj: Any) -> bool:
-    module = sys.modules.get("torchdata.stateful_dataloader")
-    return module is not None and isinstance(obj, getattr(module, "StatefulDataLoader", ()))
+    # Not `isinstance`: accelerate's adapter claims its loader's class, and has a state of its own.
+    return issubclass(type(obj), _loader_class() or ())
+
+
+def _loader_class() -> Any:
+    return getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
 
 
 def open_loader(loader: Any) -> Live:
-    started = loader._iterator is not None
-    state = dict(loader.state_dict() if started else loader.next_iter_state or {})
+    if loader._iterator is None and type(loader).state_dict is _loader_class().state_dict:
+        state = dict(loader.next_iter_state or {})
+    else:
+        with torch.random.fork_rng(devices=[]):  # a subclass's state can only be asked for
+            state = dict(loader.state_dict())
     # Once an epoch has begun, the loader's own state has that of its sampler.
     owners = ("loader",) if state else ("loader", "sampler")
     state[_GENERATORS] = {
@@ -49,7 +56,7 @@ def _put(loader: Any, saved: Mapping[str, Any]) -> None:
     loader.next_iter_state = None
     loader.load_state_dict(state)
     vars(loader).pop("_get_iterator", None)
-    if state:
+    if loader.next_iter_state is not None:
         # The iterator cannot be made now: the caller may have yet to call `sampler.set_epoch`.
         loader._get_iterator = partial(_resume, loader, "loader" in generators)
 

@@ -224,9 +224,12 @@ def _with_data(parameter: Any) -> Any:
 def _moment(parameter: Any, spec: Spec) -> torch.Tensor:
     if is_dtensor_type(type(parameter)):
         return require_kind(parameter).empty(spec, parameter)  # type: ignore[no-any-return]
+    dtype, device = torch_dtype(spec.dtype), _device(parameter)
+    if parameter.is_contiguous():
+        return torch.empty(parameter.shape, dtype=dtype, device=device)
     # Fused kernels need a moment to have its parameter's strides.
     strides = torch.empty_strided(parameter.shape, parameter.stride(), device="meta")
-    return torch.empty_like(strides, dtype=torch_dtype(spec.dtype), device=_device(parameter))
+    return torch.empty_like(strides, dtype=dtype, device=device)
 
 
 def _is_reusable(current: Any, parameter: Any, spec: Spec) -> bool:

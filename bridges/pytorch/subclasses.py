@@ -106,7 +106,7 @@ def _name(kind: type) -> str:
     return kind.__name__ if package.endswith("main__") else f"{package}.{kind.__name__}"
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[Any]) -> Iterator[type]:
     for subclass in reversed(kind.__subclasses__()):  # of a class defined twice, the later one
         yield subclass
         yield from _subclasses(subclass)

@@ -39,7 +39,8 @@ def save_state(accelerator: Accelerator, output_dir: PathLike | None = None, **o
     elif output_dir is None:
         raise ValueError("save_state needs a path, since automatic_checkpoint_naming is off.")
     path, tree = os.path.expanduser(output_dir), _tree(accelerator, prepared)
-    st.save(tree, path, **({"overwrite": not automatic} | options))
+    options.setdefault("overwrite", not automatic)
+    st.save(tree, path, **options)
     if prepared.save_hooks:
         weights = [dict(st.capture(model)) for model in prepared.models]
         for hook in prepared.save_hooks:

@@ -15,7 +15,7 @@ from . import folders
 from .plain import load_plain
 
 with registry.extra("lightning"):
-    from lightning.fabric import strategies
+    from lightning.fabric.strategies import ddp, fsdp, model_parallel, single_device, strategy
 
 __all__ = [
     "Checkpointing",
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    _Strategy = strategies.Strategy
+    _Strategy = strategy.Strategy
 else:
     _Strategy = object
 
@@ -74,17 +74,17 @@ class Checkpointing(_Strategy):
         return rest | load_plain({k: v for k, v in rest.items() if not isinstance(v, large)})  # type: ignore[no-any-return]
 
 
-class SingleDeviceStrategy(Checkpointing, strategies.SingleDeviceStrategy):
+class SingleDeviceStrategy(Checkpointing, single_device.SingleDeviceStrategy):
     """One device, such as `SingleDeviceStrategy("cuda:0")`."""
 
 
-class DDPStrategy(Checkpointing, strategies.DDPStrategy):
+class DDPStrategy(Checkpointing, ddp.DDPStrategy):
     """DDP. The ranks share the work of writing."""
 
 
-class FSDPStrategy(Checkpointing, strategies.FSDPStrategy):
+class FSDPStrategy(Checkpointing, fsdp.FSDPStrategy):
     """FSDP1. Nothing is gathered, whatever `state_dict_type` says."""
 
 
-class ModelParallelStrategy(Checkpointing, strategies.ModelParallelStrategy):
+class ModelParallelStrategy(Checkpointing, model_parallel.ModelParallelStrategy):
     """FSDP2 and tensor parallelism. Nothing is gathered."""

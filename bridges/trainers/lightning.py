@@ -89,7 +89,7 @@ class Checkpointing(_Strategy):
         if not self._resumes_ours:
             return super().load_checkpoint(checkpoint_path, *args, **kwargs)  # type: ignore[arg-type]
         saved = _open(path)
-        lazy = {_OPTIMIZERS: list(saved[_OPTIMIZERS])} if _OPTIMIZERS in saved else {}
+        lazy: dict[str, Any] = {key: list(saved[key]) for key in [_OPTIMIZERS] if key in saved}
         if self.restore_checkpoint_after_setup:  # the model is sharded, and may not fit in one rank
             lazy[_MODEL] = versioned(saved[_MODEL], saved[_MODEL].meta.get("versions", {}))
         checkpoint = load_plain({key: saved[key] for key in saved if key not in lazy}) | lazy
@@ -215,16 +215,16 @@ def _shared_out(tree: Mapping[Any, Any]) -> dict[Any, Any]:
 def _drop_unstorable_hparams(tree: dict[str, Any]) -> None:
     """Leave out, as Lightning does with what it cannot pickle, arguments that are not data."""
     for prefix in ("", "datamodule_"):
-        tree.pop(f"{prefix}hparams_type", None)  # OmegaConf's class; its values are kept as a dict
-        if hparams := tree.get(key := f"{prefix}hyper_parameters"):
+        tree.pop(f"{prefix}hparams_type", None)  # OmegaConf's class, which `register` stands in for
+        hparams = tree.get(key := f"{prefix}hyper_parameters", {})
+        if not _is_data(hparams):
             tree[key] = {name: value for name, value in hparams.items() if _is_data(value)}
-            if lost := [name for name in hparams if name not in tree[key]]:
-                warnings.warn(
-                    f"The hyperparameters {lost} cannot be stored without pickle, and are left "
-                    "out. Pass them to load_from_checkpoint, and name them in "
-                    "save_hyperparameters(ignore=...), or statetree.register their types.",
-                    stacklevel=2,
-                )
+            warnings.warn(
+                f"The hyperparameters {[name for name in hparams if name not in tree[key]]} cannot "
+                "be stored without pickle, and are left out. Pass them to load_from_checkpoint and "
+                "name them in save_hyperparameters(ignore=...), or statetree.register their types.",
+                stacklevel=2,
+            )
 
 
 def _is_data(value: Any) -> bool:

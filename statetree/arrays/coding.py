@@ -1,14 +1,16 @@
 """Low-bit arrays: codes with one scale per block of the flattened piece. NumPy decodes them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sharding.box import Box, ceil_div, flat_span
+from ..sharding.box import Box, Shape, ceil_div, flat_span
 from ..sharding.dtypes import DType, as_dtype
+from ..sharding.spec import Spec
 from ..tree.values import from_base64, to_base64
+from . import pump
 from .pump import Job
 from .source import Array, Source, copy, span_jobs
 
@@ -117,3 +119,48 @@ class CodedPiece(NamedTuple):
         if size <= 0:
             return None
         return Box((here.offset[0] + skip,), (size,)), Box((there.offset[0] + skip,), (size,))
+
+
+def column_copies(
+    region: Box, data: Coded, pieces: Iterable[CodedPiece]
+) -> list[tuple[Box, Any, Source]]:
+    """How to fill `data` at `region` from pieces that are cut between other columns than it is.
+
+    That takes every cut to lie between blocks; otherwise the list is empty. Each item is a box, the
+    view of `data`'s codes or scales that it goes to, and the source that has it.
+    """
+    block, pieces = data.coding.block, list(pieces)
+    shared = [piece.box.intersect(region) or region for piece in pieces]
+    cuts = (n for box in (region, *(p.box for p in pieces)) for n in (box.offset, box.shape))
+    if (
+        all(piece.box.shape[1:] == region.shape[1:] for piece in pieces)
+        or any(piece.coding != data.coding for piece in pieces)
+        or any(cut[-1] % block for cut in cuts)
+        or sum(box.size for box in shared) < region.size
+    ):
+        return []
+    copies: list[tuple[Box, Any, Source]] = []
+    for piece, both in zip(pieces, shared, strict=True):
+        for source, target, per in (
+            (piece.codes, data.codes, 8 // data.coding.bits),
+            (piece.scales, data.scales, block),
+        ):
+            saved, wanted, box = (_narrowed(box, per) for box in (piece.box, region, both))
+            view = target.reshape(wanted.shape)[box.index(wanted)]
+            copies.append((box.within(saved), view, _Folded(source, saved.shape)))
+    return copies
+
+
+def _narrowed(box: Box, per: int) -> Box:
+    """`box` in an array that has one column for every `per` of the first."""
+    return Box(*((*sides[:-1], sides[-1] // per) for sides in box))
+
+
+class _Folded(Source):
+    """A 1-D source, seen in `shape`."""
+
+    def __init__(self, flat: Source, shape: Shape) -> None:
+        self.flat, self.spec = flat, Spec(shape, flat.spec.dtype)
+
+    def read(self, box: Box, into: Array) -> None:
+        pump.run(span_jobs(self.spec.shape, box, into, self.flat.read))

@@ -16,11 +16,12 @@ def diff(base: Doc, doc: Doc) -> tuple[Delta, Delta]:
     leaves: list[tuple[Sequence[int], Doc]] = []
 
     def visit(old: Doc, new: Doc, place: list[int]) -> None:
+        if same(old, new):
+            return
         if not _alike(old, new):
             nodes.append((place, new))
         elif tag(new) in ("value", "array", "own"):
-            if not same(old, new):
-                leaves.append((place, new))
+            leaves.append((place, new))
         else:
             for i, pair in enumerate(zip(items(old) or (), items(new) or (), strict=True)):
                 visit(*pair, [*place, i])

@@ -57,16 +57,14 @@ class Fills:
         self._keep.append(target)
         return identity(target)
 
-    def into(self, target: Any, held: Held, leaf: Any, source: Source, path: Path) -> Fill:
+    def into(self, target: Any, tie: Hashable, leaf: Any, source: Source, path: Path) -> Fill:
         """Fill `target` in place. Of tied targets the first is filled, and the rest must agree."""
-        key, saved = self.tie(target), identity(leaf)
-        first = self.by_target.get(key)
+        saved, first = identity(leaf), self.by_target.get(tie)
         if first is None:
-            make = partial(writable, target)
-            first = self.by_target[key] = self._add(Fill(path, source, saved, make, target), leaf)
-            first.in_place = True
+            first = Fill(path, source, saved, partial(writable, target), in_place=True)
+            self.by_target[tie] = self._add(first, leaf)
         else:
-            self._ties.append((key, path, None if first.saved == saved else source, held))
+            self._ties.append((tie, path, None if first.saved == saved else source, hold(target)))
         return first
 
     def new(

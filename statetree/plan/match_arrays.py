@@ -28,14 +28,13 @@ def match_array(m: Matching, target: Any, source: Any, path: Path, in_model: boo
     tie = m.fills.tie(target) if in_model or not m.pure else None
     if source is ABSENT or path not in m.selection:
         return _unfilled(m, target, tie, path, in_model)
-    held = hold(target, path)
-    saved = fitting(m, held, source, path)
+    saved = fitting(m, hold(target, path), source, path)
     if saved is None:
         return _kept(m, target, path, in_model)
     if tie is None or m.pure:
         make = partial(empty_like if m.pure else writable, target)
         return m.fills.new(source, saved, path, make, tie or id(target), tie).result
-    return m.fills.into(target, held, source, saved, path).result
+    return m.fills.into(target, tie, source, saved, path).result
 
 
 def _unfilled(m: Matching, target: Any, tie: Any, path: Path, in_model: bool) -> Build:

@@ -174,8 +174,8 @@ class _Parameter:
         held = hold(target, path)
         if fitting(m, held, source, path) is None:
             return given(ABSENT)
-        if role == "elementwise" and not m.pure:
-            return m.fills.into(target, held, source, saved, path).result
+        if role == "elementwise" and not m.pure and self.slot.names[0] in self.live.state["state"]:
+            return m.fills.into(target, m.fills.tie(target), source, saved, path).result
         # Arrays that were one stay one. But a flat parameter has one `step` for all its members,
         # which an optimizer that counts for each of them would then raise many times a step.
         apart = role == "elementwise" or self._is_stock or key == ("step",)

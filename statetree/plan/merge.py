@@ -52,6 +52,8 @@ class _Merger:
 
     def node(self, variants: list[Variant], place: _Place) -> Doc:
         first, sort = variants[0].doc, tag(variants[0].doc)
+        if len(variants) == 1 and _is_plain(first):
+            return variants[0].whole
         if len(variants) > 1:
             if any(tag(variant.doc) != sort for variant in variants):
                 return self.differing(variants, place, "what it is")

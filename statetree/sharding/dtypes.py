@@ -29,7 +29,8 @@ def as_dtype(dtype: Any) -> DType:
     if name in ML_DTYPES:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        small: DType = np.dtype(getattr(ml_dtypes, name))
+        return small
     if name not in _NUMPY:
         raise TypeError(f"arrays of dtype {dtype} cannot be stored")
     return np.dtype(name)

@@ -164,7 +164,7 @@ def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
     """The part of `tree` whose paths match `only` and not `skip`.
 
     Dicts lose the other keys; lists and dataclasses keep `None` in their place. A parameter that
-    is dropped takes its optimizer state with it, unless all of that optimizer's are dropped.
+    is dropped takes its optimizer state with it, unless no part of the model is left.
 
     >>> select({"a": {"x": 1, "y": 2}, "b": 3}, "a", skip="*y")
     {'a': {'x': 1}}
@@ -192,11 +192,13 @@ def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
 def glob(tree: Any, only: Globs = None, *, skip: Globs = None) -> dict[str, Any]:
     """The leaves whose paths match `only` and not `skip`, by path.
 
+    As for `select`, state that differs by rank counts as one leaf.
+
     >>> glob({"net": {"fc.weight": 1, "fc.bias": 2}}, "*.bias")
     {'net/fc.bias': 2}
     """
     selection, found = Selection(only, skip), {}
-    for path, leaf in walk(tree, lambda node: isinstance(node, ByRank)):
+    for path, leaf in walk(tree, lambda node: isinstance(node, ByRank | PerRank)):
         if path in selection and leaf is not None:
             if text(path) in found:
                 raise ValueError(f"Two leaves have the path {text(path)}; reach them by key.")

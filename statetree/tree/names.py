@@ -110,7 +110,7 @@ def rename_parameters(
 def drop_orphans(before: Any, after: Any) -> Any:
     """`after`, less the optimizer state of the parameters that it has lost since `before`.
 
-    An optimizer that has lost them all was selected alone, and stays whole. The state of a tied
+    An optimizer that was selected without any of its models stays whole. The state of a tied
     parameter passes to a name that is left.
     """
     linked = links(before)
@@ -118,6 +118,7 @@ def drop_orphans(before: Any, after: Any) -> Any:
         return after
     left = {path: leaf for path, leaf in walk(after) if leaf is not None}
     ties = {(path[:-1], id(leaf)): path for path, leaf in reversed(left.items())}
+    models = {path[:-1] for path in left if path[:-1]}
 
     def heir(link: Link) -> Hashable:
         path = link.path if link.path in left else ties.get((link.path[:-1], id(link.leaf)))
@@ -126,7 +127,8 @@ def drop_orphans(before: Any, after: Any) -> Any:
     def visit(node: Any, path: Path) -> Any:
         if path in linked and node is not None:
             heirs = {name: heir(link) for name, link in linked[path].items()}
-            if all(name is _DROP for name in heirs.values()):
+            has_model = any(link.path[:-1] in models for link in linked[path].values())
+            if not has_model and all(name is _DROP for name in heirs.values()):
                 return node
             return _with_names(node, lambda name: heirs.get(name, name), path)
         below = children(node) if any(path == p[: len(path)] for p in linked) else None

@@ -156,7 +156,7 @@ def _structural(a: Any, b: Any) -> str | None:
 def _comparable(path: Path, a: Any, b: Any) -> list[Source]:
     sources = [readable(a, path), readable(b, path)]
     sizes = [sum(box.size for box in regions(some)) for some in (sources, sources[:1], sources[1:])]
-    if sizes[0] < min(sizes[1:]):
+    if any(sizes[0] < size < sources[0].spec.size for size in sizes[1:]):
         raise ValueError(
             f"This rank holds one part of {shown(path)} in the first tree and another in the "
             "second. Save one of them, and compare the other with its path."
@@ -217,13 +217,7 @@ def _strip_gap(rtol: float, atol: float, a: Array, b: Array) -> _Gap:
     same = a == b
     if same.all():
         return _Gap(0, 0.0, 0.0, reference)
-    if (common := np.result_type(a, b)).kind in "iu":  # float64 would round large integers
-        low, high = (
-            pick(a, b, dtype=common).astype(np.uint64) for pick in (np.minimum, np.maximum)
-        )
-        distance = (high - low).astype(np.float64)
-    else:
-        distance = np.abs(np.subtract(a, b, dtype=np.result_type(common, np.float64)))
+    distance = _distance(a, b)
     largest = float(distance.max())
     if not math.isfinite(largest):
         # A NaN or an infinity equals its like, and is infinitely far from anything else.
@@ -234,3 +228,14 @@ def _strip_gap(rtol: float, atol: float, a: Array, b: Array) -> _Gap:
     if rtol:
         close = (close & (distance < math.inf)) | (distance == 0)
     return _Gap(close.size - int(np.count_nonzero(close)), largest, squares(distance), reference)
+
+
+def _distance(a: Array, b: Array) -> Array:
+    """`abs(a - b)` in float64, with no overflow and no rounding of large integers before it."""
+    common = np.result_type(a, b)
+    if common.kind in "iu":
+        low, high = np.minimum(a, b).astype(np.uint64), np.maximum(a, b).astype(np.uint64)
+        return np.subtract(high, low).astype(np.float64)
+    are_integers = a.dtype.kind in "iu" and b.dtype.kind in "iu"  # and no dtype holds both
+    wide = object if are_integers else np.result_type(common, np.float64)
+    return np.asarray(np.abs(np.subtract(a, b, dtype=wide)), np.float64)

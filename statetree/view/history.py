@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..arrays.held import is_array
-from ..checkpoint.world import find_world
 from ..errors import CorruptError
 from ..progress import Progress
 from ..tree.functions import require_used
@@ -64,7 +63,7 @@ def _follow(
     read: Callable[[Any, Leaves], dict[Path, Any]],
 ) -> Table:
     numbers, rows, opened = list(run.steps() if steps is None else steps), [], False
-    with Progress("Reading steps", len(numbers), find_world().leads, "step") as progress:
+    with Progress("Reading steps", len(numbers), unit="step") as progress:
         for step in numbers:
             try:
                 tree, opened = run.open(step), True

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 __all__ = ["heatmap", "histogram", "norms"]
 
 _BAD = "#00e000"  # NaNs and infinities: a colour that no map used here holds
-_LABELS = 60
+_LABELS = 30
+_RINGS = 100
 
 
 def histogram(leaf: Any, bins: int = 100, *, log: bool = True, ax: "Axes | None" = None) -> "Axes":
@@ -61,28 +62,25 @@ def heatmap(leaf: Any, size: int = 256, *, ax: "Axes | None" = None) -> "Axes":
     """An array as an image of at most `size` cells a side: axis 0 down, the other axes across.
 
     A cell shows the value of the largest magnitude among those that it covers, never their mean.
-    One that covers a NaN or an infinity is green, and is ringed so that it cannot be overlooked.
+    One that covers a NaN or an infinity is green. A few such cells, or outliers, are ringed.
     """
     source = _source(leaf)
     if size < 1 or not source.spec.size:
         raise ValueError(f"There is nothing to draw of {source.spec} at size={size}.")
     ax, shape = _axes(ax), source.spec.shape
     shape = (1,) * (2 - len(shape)) + shape
-    # The image must not have more cells than the axes have pixels, or drawing would drop some.
-    pixels = ax.get_window_extent()
     rows, columns = shape[0], math.prod(shape[1:])
-    cells = (
-        min(rows, size, max(1, int(pixels.height * 0.8))),
-        min(columns, size, max(1, int(pixels.width * 0.7))),
-    )
-    image, summary = _extremes(source, shape, cells)
-    limit = float(np.abs(image[np.isfinite(image)]).max(initial=0)) or 1.0
-    extent = (0, columns, rows, 0)
+    # A cell gets about two pixels at the least: with less than one, drawing would drop some.
+    across, down = (max(1, min(size, int(n / 2))) for n in ax.get_window_extent().size)
+    image, summary = _extremes(source, shape, (min(rows, down), min(columns, across)))
+    is_bad = ~np.isfinite(image)
+    sizes = np.where(is_bad, 0, np.abs(image))
+    limit, extent = float(sizes.max()) or 1.0, (0, columns, rows, 0)
     _show(ax, image, "RdBu_r", "largest in cell", vmin=-limit, vmax=limit, extent=extent)
-    down, across = np.nonzero(~np.isfinite(image))
-    if 0 < len(down) <= 200:
-        x, y = (across + 0.5) * columns / cells[1], (down + 0.5) * rows / cells[0]
-        ax.scatter(x, y, s=90, facecolors="none", edgecolors=_BAD, clip_on=False)
+    for marked, colour in ((is_bad, _BAD), (sizes > 10 * np.median(sizes), "black")):
+        if 0 < marked.sum() <= _RINGS:
+            y, x = ((np.argwhere(marked) + 0.5) * (rows, columns) / image.shape).T
+            ax.scatter(x, y, s=90, facecolors="none", edgecolors=colour, clip_on=False)
     ax.set_title(_title(source, summary))
     return ax
 
@@ -104,7 +102,7 @@ def norms(
     from ..checkpoint.run import Run
     from .history import measured
 
-    ax = _axes(ax)
+    is_ours, ax = ax is None, _axes(ax)
     rows = measured(run if isinstance(run, Run) else Run(run, collective=False), only, stat, skip)
     if not rows:
         raise ValueError(f"The run has no array with a {stat} to draw.")
@@ -115,6 +113,8 @@ def norms(
     for row in rows:
         at = paths[row["path"]], steps[row["step"]]
         image[at], absent[at] = row["value"], False
+    if is_ours:  # tall enough for every row to have its pixels
+        ax.figure.figure.set_figheight(min(max(4.8, len(paths) / 30), 200))
     if relative:
         for line in image:
             line /= next((abs(value) for value in line if value and math.isfinite(value)), 1.0)
@@ -159,6 +159,8 @@ def _show(ax: "Axes", image: Array, colours: str, label: str, **options: Any) ->
 
     palette = colormaps[colours].with_extremes(bad=_BAD)
     drawn = ax.imshow(image, palette, aspect="auto", interpolation="nearest", **options)
+    for spine in ax.spines.values():
+        spine.set_position(("outward", 3))  # or it and its ticks would cover the outermost cells
     ax.figure.colorbar(drawn, ax=ax, label=label)
 
 

@@ -1,5 +1,6 @@
 """Passes over whole arrays a block at a time: on several threads, and in bounded memory."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
@@ -11,7 +12,6 @@ from ..arrays import pump
 from ..arrays.held import Held, as_source, has_data
 from ..arrays.pump import Job
 from ..arrays.source import Array, Source
-from ..checkpoint.world import find_world
 from ..progress import Progress
 from ..sharding.box import Box, blocks, cells
 from ..tree.paths import Path, shown
@@ -51,6 +51,7 @@ def scan(label: str, passes: Sequence[Pass]) -> list[list[Any]]:
     """For each pass, what its function gave for each block, in an order that never varies."""
     results: list[list[Any]] = [[] for _ in passes]
     threads = max((s.threads for each in passes for s in each.sources), default=1)
+    run = partial(_run, threading.local())
     most = max(1, min(_BATCH, len(passes) // (4 * threads)))
 
     def jobs() -> Iterator[Job]:
@@ -63,13 +64,13 @@ def scan(label: str, passes: Sequence[Pass]) -> list[list[Any]]:
                 size += box.size * sum(source.spec.dtype.itemsize for source in each.sources)
                 elements += box.size
                 if len(batch) >= most or elements >= BLOCK // 2:
-                    yield Job(2 * size, partial(_run, batch), threads)
+                    yield Job(2 * size, partial(run, batch), threads)
                     batch, size, elements = [], 0, 0
         if batch:
-            yield Job(2 * size, partial(_run, batch), threads)
+            yield Job(2 * size, partial(run, batch), threads)
 
     total = sum(source.spec.nbytes for each in passes for source in each.sources)
-    with Progress(label, total, show=find_world().leads) as progress:
+    with Progress(label, total) as progress:
         pump.run(progress.track(jobs(), copies=2))
     return results
 
@@ -86,13 +87,19 @@ def _blocks(sources: Sequence[Source]) -> Iterator[Box]:
             yield box.intersect(region) or box
 
 
-def _run(batch: list[tuple[Pass, Box, list[Any], int]]) -> None:
+def _run(own: threading.local, batch: list[tuple[Pass, Box, list[Any], int]]) -> None:
+    # A thread reads into the same memory each time: fresh pages cost more than the arithmetic.
+    buffers = vars(own).setdefault("buffers", [])
     reads: list[Job] = []
+    spare, buffers[:] = buffers[::-1], []
 
     def values(source: Source, box: Box) -> Array:
         if isinstance(source, Held):
             return source.take(box)
-        into = np.empty(box.shape, source.spec.dtype)
+        nbytes = box.size * source.spec.dtype.itemsize
+        fits = spare and len(spare[-1]) >= nbytes
+        buffers.append(spare.pop() if fits else np.empty(nbytes, np.uint8))
+        into: Array = buffers[-1][:nbytes].view(source.spec.dtype).reshape(box.shape)
         reads.extend(source.jobs(box, into))
         return into
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -196,6 +197,76 @@ def test_load_gives_dtensors_like_those_of_like(rank, folder):
     assert (found.placements, found.dtype) == (like.placements, torch.float64)
     assert torch.equal(found.full_tensor(), counting(7, 5).double())
     assert not like.to_local().any()
+
+
+def assert_resumes(new, path):
+    job, fresh = new(0), new(1)
+    job.train(range(2))
+    st.save(job.tree, path)
+    st.restore(fresh.tree, path)
+    assert fresh.train(range(2, 4)) == job.train(range(2, 4))
+
+
+@four
+def test_fsdp2_resumes_with_tied_and_frozen_weights_under_its_options(rank, folder):
+    def new(seed):
+        torch.manual_seed(seed)
+        net = Net()
+        net.head = torch.nn.Linear(6, 13)
+        net.head.weight = net.embed.weight
+        net.block.norm.bias.requires_grad_(False)
+        for module in (net.block, net):
+            fsdp.fully_shard(module, mesh=mesh(dp=4), **options)
+        optim = torch.optim.AdamW(net.parameters(), fused=True)
+        if seed:
+            with torch.no_grad():
+                net(torch.arange(3))
+        return Job(net, optim, "fsdp2")
+
+    mixed = fsdp.MixedPrecisionPolicy(torch.bfloat16)
+    for options in ({"reshard_after_forward": 2}, {"mp_policy": mixed}):
+        assert_resumes(new, path := folder / next(iter(options)))
+        assert st.open(path)["model"]["head.weight"].dtype == np.float32
+
+
+class RowScaled(torch.optim.Optimizer):
+    """Keeps statistics of this rank's shard, in plain tensors."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            weight, grad = (getattr(x, "_local_tensor", x) for x in (p, p.grad))
+            state = self.state[p]
+            state["rows"] = state.get("rows", 0) + grad.square().unsqueeze(-1).flatten(1).sum(1)
+            weight -= 0.1 * grad / (1 + state["rows"].sum())
+
+
+@four
+def test_state_that_belongs_to_a_shard_resumes_and_is_refused_under_another_sharding(rank, folder):
+    def new(seed, wrapper="fsdp2-tp"):
+        model = Job.new(wrapper, seed).model
+        return Job(model, RowScaled(model.parameters()), wrapper)
+
+    assert_resumes(new, folder / "c")
+    for wrapper in ("fsdp2", "ddp"):
+        with pytest.raises(st.MismatchError, match="embed.weight.*belongs to one shard"):
+            st.restore(new(0, wrapper).tree, folder / "c")
+
+
+@four
+def test_dtensors_that_views_and_pending_collectives_give_are_saved_whole(rank, folder):
+    values = counting(2, 8, 6)
+    x, y = (
+        spread(values, mesh(dp=2, tp=2), Shard(0), Shard(1)),
+        spread(values, mesh(dp=4), Shard(1)),
+    )
+    pending = x.redistribute(placements=[Replicate()] * 2, async_op=True)
+    st.save([x.view(16, 6), y.view(16, 6), x.transpose(0, 2), pending], folder / "c")
+    expected = [values.view(16, 6), values.view(16, 6), values.transpose(0, 2), values]
+    assert list(map(torch.equal, st.load(folder / "c"), expected)) == [True] * 4
 
 
 def test_uneven_and_empty_shards_read_back_at_any_rank_count(tmp_path):

@@ -93,6 +93,21 @@ def test_a_save_right_after_a_restore_holds_the_same_position(tmp_path):
     assert train(st.restore(build(2, loader), tmp_path / "again")) == losses[4:]
 
 
+def test_a_subclass_with_a_state_of_its_own_resumes_in_an_epoch(tmp_path):
+    class Nested(StatefulDataLoader):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state["inner"])
+
+    def loader():
+        return Nested(DATA, batch_size=4, shuffle=True)
+
+    losses = train(build(0, loader), tmp_path)
+    assert train(st.restore(build(1, loader), tmp_path / "4 in an epoch")) == losses[4:]
+
+
 def test_each_rank_resumes_its_own_data_and_dropout_under_fsdp2(tmp_path):
     def run(rank):
         for sampler in (DistributedSampler, StatefulDistributedSampler):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torchao.optim import AdamW4bit, AdamW8bit, AdamWFp8
 
 import statetree as st
@@ -39,11 +39,12 @@ class Weights(nn.Module):
         return sum((p.float() * (step + 1)).sin().sum() for p in self.parameters())
 
 
-def build(kind, seed=0, shapes=SHAPES, dtype=torch.float32, over=None, **options):
+def build(kind, seed=0, shapes=SHAPES, dtype=torch.float32, over=None, axis=0, **options):
     torch.manual_seed(seed)
     model = Weights(shapes).to(dtype)
     if dist.is_initialized():
-        fully_shard(model, mesh=over or mesh(dp=dist.get_world_size()))
+        over = over or mesh(dp=dist.get_world_size())
+        fully_shard(model, mesh=over, shard_placement_fn=lambda _: Shard(axis))
     return {"model": model, "optim": kind(model.parameters(), lr=0.01, **options)}
 
 
@@ -256,10 +257,23 @@ def test_saving_an_open_checkpoint_keeps_codes_as_codes(sharded, path):
         ]
 
 
-def test_replicated_codes_are_written_once_and_resume(sharded, tmp_path):
+def assert_columns_come_back(path, kind):
+    """Rows and columns that are cut between blocks have the same blocks."""
+    shapes = {"w": (16, 2048)}
+    by_axis = [train(build(kind, shapes=shapes, axis=axis), range(2)) for axis in (0, 1)]
+    for axis, tree in enumerate(by_axis):
+        st.save(tree, path / str(axis))
+        with warnings.catch_warnings(action="error"):
+            found = st.restore(build(kind, 1, shapes, axis=1 - axis), path / str(axis))
+        assert bits(found) == bits(by_axis[1 - axis])
+
+
+def test_codes_come_back_from_replicas_and_from_shards_of_columns(sharded, tmp_path):
     def run(rank):
         assert_resumes(tmp_path / "hsdp", AdamW8bit, over=mesh(copy=2, dp=2))
         st.save(st.open(sharded[0] / "AdamW8bit on 3"), tmp_path / "copy")
+        for kind in KINDS:
+            assert_columns_come_back(tmp_path / kind.__name__, kind)
 
     on_ranks(4, run)
     assert len(st.open(tmp_path / "hsdp")["optim"]["state"]["always"]["exp_avg"].quantized()) == 2

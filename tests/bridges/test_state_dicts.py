@@ -113,7 +113,7 @@ def check_round_trip(form):
     for tree in (from_dicts(form.bridge, own, fresh), st.capture(state)):
         made = to_dicts(form.bridge, tree, fresh, kind=form.kind)
         assert_same(made, own)
-        assert list(made[0]) == list(own[0])
+        assert list(made[0]) == list(own[0]), (list(made[0]), list(own[0]))
     assert_same(own, form.own(state))
     form.load(fresh, made)
     assert_same(*(local_dicts(train(s, range(2, 3)))[0] for s in (state, fresh)))

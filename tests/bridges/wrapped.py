@@ -119,7 +119,7 @@ class Job:
             loss.backward()
             self.optim.step()
             self.optim.zero_grad()
-            losses.append(loss.detach() / count)
+            losses.append(loss.detach().float() / count)
         shares = [torch.empty(len(losses)) for _ in range(count)]
         dist.all_gather(shares, torch.stack(losses))  # all_reduce adds in an order of its own
         return sum(shares).tolist()

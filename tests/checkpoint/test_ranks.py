@@ -157,6 +157,17 @@ def test_each_rank_gets_its_own_generators_statistics_and_loss(rank, folder):
     assert all(ours != theirs for ours, theirs in zip(*everyones, strict=True))
 
 
+@two
+def test_each_rank_may_train_a_model_of_its_own(rank, folder):
+    job, fresh = Job.new("plain", rank), Job.new("plain", 9)
+    job.train(range(2))
+    st.save({"mine": st.PerRank(job.tree)}, folder / "c")
+    st.restore({"mine": st.PerRank(fresh.tree)}, folder / "c")
+    assert_same_bits(fresh.whole(), job.whole())
+    saved = st.open(folder / "c")["mine"][rank]["model"]["head.bias"]
+    assert np.array_equal(saved, job.model.head.bias.detach())
+
+
 def stage(first, stop, seed=0, shard=None):
     """Some of four layers, under the names that they have in the whole model."""
     torch.manual_seed(seed)

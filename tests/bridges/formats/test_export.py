@@ -103,6 +103,16 @@ def test_dcps_own_converter_reads_it(tmp_path):
     assert_same(torch.load(tmp_path / "back.pt"), odd_tensors())
 
 
+def test_what_differs_by_rank_is_exported_with_a_warning(tmp_path, path):
+    on_ranks(2, lambda rank: st.save({"loss": rank / 2, "seen": st.PerRank(rank)}, path))
+    with pytest.warns(UserWarning, match="rank 0's: loss|each rank's value: seen") as caught:
+        st.export(path, tmp_path / "two.pt", "torch")
+    assert len(caught) == 2 and torch.load(tmp_path / "two.pt") == {"loss": 0, "seen": [0, 1]}
+    st.save({"seen": st.PerRank(5)}, tmp_path / "one")
+    st.export(tmp_path / "one", tmp_path / "one.pt", "torch")
+    assert torch.load(tmp_path / "one.pt") == {"seen": 5}
+
+
 class Generated(Source):
     """An array that takes no memory, and whose reading can fail."""
 

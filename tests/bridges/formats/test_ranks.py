@@ -141,6 +141,16 @@ def test_channels_last_weights_are_named_and_buffers_that_differ_are_rank_0s(sav
     assert_same(model.state_dict(), convolution(0).state_dict())
 
 
+def test_channels_last_weights_are_named_under_fsdp1_too(saved):
+    def restore(rank, sources):
+        warnings.simplefilter("ignore")
+        models = [FSDP(convolution(1), device_id=torch.device("cpu")) for _ in sources]
+        return [st.restore(*pair).state_dict() for pair in zip(models, sources, strict=True)]
+
+    for found in on_ranks(2, restore, [saved[0]("conv"), saved[0]("conv-orig")])[0]:
+        assert_same(found, convolution(0).state_dict())
+
+
 def test_local_dicts_say_that_they_need_the_model(saved, tmp_path):
     opened = st.open(saved[0]("local"))
     for use in (

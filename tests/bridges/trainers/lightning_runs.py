@@ -25,13 +25,15 @@ def parallelize(net, mesh):
     return fully_shard(net, mesh=mesh["data_parallel"])
 
 
-def strategy(name, classes, **options):
-    count = task.ranks()[1]
+def strategy(name, classes):
+    count, options = task.ranks()[1], {}
     if name == "single":
         return classes.SingleDeviceStrategy()
     if name == "ddp":
         return classes.DDPStrategy()
-    if name == "fsdp":
+    if name == "flat":
+        options |= {"use_orig_params": False, "activation_checkpointing_policy": {torch.nn.Tanh}}
+    if name in ("fsdp", "flat"):
         # Lightning gives FSDP the index of its device, and a CPU has none.
         start = FullyShardedDataParallel.__init__
         FullyShardedDataParallel.__init__ = partialmethod(
@@ -77,9 +79,9 @@ class Model(L.LightningModule):
         return [optim], [{"scheduler": schedule, "interval": "step"}]
 
 
-def trainer(name, epochs, callbacks=None, classes=ours, options=None, **arguments):
+def trainer(name, epochs, callbacks=None, classes=ours, **arguments):
     return L.Trainer(
-        strategy=strategy(name, classes, **(options or {})),
+        strategy=strategy(name, classes),
         accelerator="cpu",
         devices=task.ranks()[1],
         max_epochs=epochs,

@@ -35,7 +35,7 @@ def outputs(net):
     """What the network has learnt, in a form that does not depend on how it is sharded."""
     with torch.no_grad():
         out = net(rows())
-    return (out.full_tensor() if isinstance(out, DTensor) else out).numpy()
+    return (out.full_tensor() if isinstance(out, DTensor) else out).float().numpy()
 
 
 def uninterrupted(steps, kind=torch.optim.AdamW):

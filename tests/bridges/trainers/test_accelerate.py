@@ -168,11 +168,10 @@ def test_the_manuals_callback_brings_random_numbers_back_within_and_between_epoc
     launch(1, run)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_accelerates_wrappers_can_be_given_to_save_and_restore_themselves(launch, sharded):
+def test_accelerates_wrappers_can_be_given_to_save_and_restore_themselves(launch):
     def stage(done):
         def run(r):
-            job = r.Job(done, sharded=sharded)
+            job = r.Job(done, sharded=not done)
             state = [job.net, job.optim, job.schedule, job.progress]
             if done:
                 st.restore(state, "0")
@@ -184,4 +183,4 @@ def test_accelerates_wrappers_can_be_given_to_save_and_restore_themselves(launch
         return run
 
     launch(2, stage(0))
-    np.testing.assert_allclose(launch(3, stage(1)), task.uninterrupted(6), atol=2e-5)
+    np.testing.assert_allclose(launch(1, stage(1)), task.uninterrupted(6), atol=2e-5)

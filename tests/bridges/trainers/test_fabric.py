@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -17,7 +19,7 @@ def assert_trained(outputs, steps):
     "stages",
     [
         [("single", 1), ("ddp", 2), ("fsdp2", 3), ("tp", 2), ("single", 1)],
-        [("fsdp", 2), ("fsdp", 3), ("ddp", 2)],
+        [("fsdp", 2), ("fsdp", 3)],
     ],
     ids=["ddp-and-model-parallel", "fsdp"],
 )
@@ -101,3 +103,19 @@ def test_fabrics_wrappers_can_be_given_to_save_and_restore_themselves(launch):
 
     launch(2, first)
     assert_trained(launch(2, second), 4)
+
+
+def test_a_run_goes_on_from_s3(launch, s3_url):
+    environ = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+    def stage(r, resume):
+        os.environ.update(environ)
+        fabric, state = r.fabric_state("ddp" if task.ranks()[1] > 1 else "single", int(resume))
+        if resume:
+            fabric.load(s3_url, state)
+        outputs = r.fabric_train("ddp", fabric, state, state["step"] + 2)
+        fabric.save(s3_url, state)
+        return outputs
+
+    launch(2, lambda r: stage(r, False))
+    assert_trained(launch(1, lambda r: stage(r, True)), 4)

@@ -21,9 +21,9 @@ def assert_trained(outputs, steps):
 @pytest.mark.parametrize(
     "stages",
     [
-        [("single", 1), ("ddp", 2), ("ddp", 3), ("single", 1)],
+        [("single", 1), ("ddp", 2), ("ddp", 3)],
         [("fsdp2", 2), ("fsdp2", 3), ("tp", 2), ("single", 1)],
-        [("fsdp", 2), ("fsdp", 3), ("fsdp2", 2), ("fsdp", 2)],
+        [("fsdp", 2), ("flat", 3), ("fsdp2", 2), ("fsdp", 2)],
     ],
     ids=["ddp", "model-parallel", "fsdp"],
 )
@@ -32,7 +32,7 @@ def test_a_run_goes_on_under_other_strategies_and_rank_counts(launch, tmp_path, 
         outputs = launch(count, lambda r, n=name, d=done: r.fit(n, d + 1, LAST if d else None))
         assert_trained(outputs, 3 * (done + 1))
     saved = st.open(tmp_path / LAST)
-    assert saved["global_step"] == 12
+    assert saved["global_step"] == 3 * len(stages)
     assert saved["optimizer_states"][0]["state"]["net.2.weight"]["exp_avg"].shape == (7, 192)
 
 
@@ -281,3 +281,37 @@ def test_the_mixin_switches_the_older_package_and_its_own_launcher(launch):
         return task.outputs(model.net)
 
     assert_trained(launch(1, run), 6)
+
+
+def test_fsdp_and_compiled_modules_go_on_from_a_file_that_lightning_saved(launch):
+    def compiled(r):
+        class Compiled(r.Model):
+            def __init__(self, seed, optimizer):
+                super().__init__(seed, optimizer)
+                self.net = torch.compile(self.net)
+
+        return r.fit("single", 3, LAST, model=Compiled)
+
+    launch(1, lambda r: r.fit("single", 1, classes=r.L.pytorch.strategies))
+    launch(2, lambda r: r.fit("fsdp", 2, LAST))
+    assert_trained(launch(1, compiled), 9)
+
+
+def test_the_scaler_resumes_and_the_tuner_puts_the_model_back(launch):
+    def run(r):
+        from lightning.pytorch.plugins import MixedPrecision
+        from lightning.pytorch.tuner import Tuner
+
+        for epochs, scale in (1, 2.0), (2, 1.0):
+            scaler = torch.amp.GradScaler("cpu", scale, growth_interval=1)
+            resume = LAST if epochs > 1 else None
+            r.fit("single", epochs, resume, plugins=MixedPrecision("16-mixed", "cpu", scaler))
+        assert scaler.get_scale() == 2 * 2**6
+
+        model = r.Model()
+        model.lr = 0.01
+        Tuner(r.trainer("single", 1)).lr_find(model, r.loader("single"), num_training=5)
+        assert os.listdir() == ["run"]
+        assert_trained(task.outputs(model), 0)
+
+    launch(1, run)

@@ -1,0 +1,79 @@
+"""Moves an array from one sharding to another, from each holder to the ranks that want it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from statetree.arrays.held import Held
+from statetree.arrays.source import Array, Source
+from statetree.registry import require_kind
+from statetree.sharding.box import Box, unflatten
+from statetree.sharding.shardings import Sharding
+from statetree.sharding.spec import Spec
+
+from ..pytorch.tensors import from_numpy, to_numpy
+
+
+@dataclass
+class Link:
+    """Moves arrays between `ranks`. A failed read is kept in `error`, so that no peer hangs."""
+
+    rank: int
+    ranks: Sequence[int]
+    group: Any
+    error: Exception | None = None
+
+    def routes(self, have: Spec, want: Sharding) -> Iterator[tuple[int, int, Box]]:
+        """Each box that this rank sends or gets, as `(from, to, box)`, in the order of all."""
+        shape, sharding = have.shape, have.sharding
+        assert sharding is not None
+        for region in sharding.touching(shape, Box.whole(sharding.space(shape))):
+            holders = sharding.holders(shape, region)
+            boxes = [box for box, _ in unflatten(region, shape)] if sharding.flat else [region]
+            for to in self.ranks if self.rank in holders else (self.rank,):
+                sender = to if to in holders else holders[to % len(holders)]
+                if self.rank in (sender, to):
+                    wanted = want.boxes(shape, to)
+                    shared = (box.intersect(other) for box in boxes for other in wanted)
+                    yield from ((sender, to, box) for box in shared if box)
+
+    def move(self, source: Source, have: Spec, target: Held, want: Sharding) -> None:
+        operations, arriving = [], []
+        outgoing: dict[Box, torch.Tensor] = {}
+        for sender, to, box in self.routes(have, want):
+            if sender == to:
+                _put(target, box, self._read(source, box))
+            elif sender == self.rank:
+                if box not in outgoing:
+                    values = np.ascontiguousarray(self._read(source, box)).reshape(-1)
+                    outgoing[box] = from_numpy(values.view(np.uint8)).to(self._device())
+                operations.append(dist.P2POp(dist.isend, outgoing[box], to, self.group))
+            else:
+                size = box.size * have.dtype.itemsize
+                arriving.append((box, torch.empty(size, dtype=torch.uint8, device=self._device())))
+                operations.append(dist.P2POp(dist.irecv, arriving[-1][1], sender, self.group))
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
+        for box, data in arriving:
+            _put(target, box, to_numpy(data.cpu()).view(have.dtype).reshape(box.shape))
+
+    def _read(self, source: Source, box: Box) -> Array:
+        try:
+            return source.take(box)
+        except Exception as error:
+            self.error = self.error or error
+            return np.zeros(box.shape, source.spec.dtype)
+
+    def _device(self) -> torch.device:
+        config = dist.get_backend_config(self.group)  # such as "cpu:gloo,cuda:nccl"
+        return torch.device("cpu" if "cpu:" in config else config.partition(":")[0])
+
+
+def _put(target: Held, box: Box, values: Array) -> None:
+    for mine, data in target.boxes():
+        if both := box.intersect(mine):
+            require_kind(data).put(data[both.index(mine)], values[both.index(box)])

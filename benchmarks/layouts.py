@@ -1,4 +1,4 @@
-"""The choices behind the format: how small leaves are stored, and how large chunks and objects are."""
+"""The format's choices: how small leaves are stored, and the sizes of chunks and objects."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""Save and restore under one sharding: every library on one state, rank count and kind of storage."""
+"""Save and restore under one sharding: every library on one state, rank count and storage."""
 
 import os
 import secrets
@@ -104,4 +104,4 @@ def run(work: str, ranks: int, place: str, folder: str, repeats: int) -> str:
     title = f"{TITLES[work]}, {ranks} rank{'s' * (ranks > 1)}, {'S3' if place == 's3' else place}"
     if (work, ranks, place) == ("gpt2", 2, "disk"):
         report.chart(found, title, {phase: phase for phase in found[OURS]})
-    return f"**{title}** ({repeats} rounds)\n\n{report.comparison(found)}{report.verdict(_targets(found, work))}"
+    return f"**{title}**\n\n{report.comparison(found)}{report.verdict(_targets(found, work))}"

@@ -24,7 +24,7 @@ def to_state_dict(
     """A `ModelState` or `OptimizerState` as FSDP2's "full" or "sharded" dict.
 
     It equals what `get_model_state_dict` or `get_optimizer_state_dict` of
-    `torch.distributed.checkpoint.state_dict` gives, for their `set_` functions, and has new tensors.
+    `torch.distributed.checkpoint.state_dict` gives, for their `set_` functions, with new tensors.
 
     Every rank of the model calls this. With `rank0_only` the first of them gets a full dict, on
     the CPU, and the others None.

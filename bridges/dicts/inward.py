@@ -1,6 +1,6 @@
 """`from_state_dict`: read this rank's dict, agree on its kind, and bring each rank its shards."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -96,7 +96,7 @@ def _readings(subject: Subject, sd: Any, optimizer: Any) -> dict[str, Any]:
     return {f"{kind} model": partial(_model_items, subject, sd, entries)}
 
 
-def _model_items(subject: Subject, sd: Any, entries: Mapping[Hashable, Any]) -> Items:
+def _model_items(subject: Subject, sd: Any, entries: Mapping[Any, Any]) -> Items:
     items: Items = {(name,): value for name, value in entries.items()}
     return items | {(None, "versions"): models.read_versions(subject, sd)}
 

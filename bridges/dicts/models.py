@@ -1,4 +1,4 @@
-"""Model dicts: their keys and shapes checked against the model, and FSDP1's flat ones taken apart."""
+"""Model dicts: keys and shapes checked against the model, and FSDP1's flat ones taken apart."""
 
 from collections.abc import Mapping
 from typing import Any

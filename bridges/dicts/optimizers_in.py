@@ -24,7 +24,7 @@ from .subject import Groups, Subject, parameters_of
 from .transfer import Items
 
 # In torch.optim, these always have their parameter's shape.
-MOMENTS = {(k,) for k in "exp_avg exp_avg_sq exp_inf momentum_buffer square_avg sum ax".split()}
+MOMENTS: set[Path] = {(k,) for k in "exp_avg exp_avg_sq exp_inf momentum_buffer square_avg sum ax".split()}
 _MOST_RANKS = 1 << 14
 
 
@@ -69,7 +69,8 @@ class Reading:
         }
 
     def items(self, subject: Subject) -> Items:
-        state, items = self.sd["state"], {}
+        state = self.sd["state"]
+        items: Items = {}
         parts = {k: part for k, named in self.members.items() if (part := part_of(named[0]))}
         flat = [(part.parameter.shape, state.get(key, {})) for key, part in parts.items()]
         cut = flat_state.elementwise(flat) if self.is_local else set()
@@ -98,7 +99,7 @@ class Reading:
 def _untied(entry: Mapping[Any, Any], name: Hashable) -> dict[Any, Any]:
     """FSDP1 gives all members of a flat parameter one `step`, which each would then count up."""
     first, second = entry.get("exp_avg"), entry.get("exp_avg_sq")
-    if type(first) is type(second) is torch.Tensor and first.numel():  # type: ignore[union-attr]
+    if type(first) is type(second) is torch.Tensor and first.numel():
         if identity(first) == identity(second):
             raise ValueError(
                 f"The exp_avg and exp_avg_sq of {name} are one tensor, so one of them is lost. "

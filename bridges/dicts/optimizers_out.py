@@ -70,7 +70,7 @@ def share(groups: Groups, state: dict[Any, Any], zeros: Callable[[Path, Any], An
 
     `zeros(path, like)` makes an elementwise entry for a member that has no state.
     """
-    misshapen = {}
+    misshapen: dict[Any, str] = {}
     for named in (named for group in groups for named in group):
         parts = {one.names[0]: part for one in named if (part := part_of(one))}
         members = {name: (part, state.get(name, {})) for name, part in parts.items()}
@@ -98,7 +98,8 @@ def by_name(groups: Groups, state: Mapping[Any, Any], keys: Mapping[Any, Any]) -
 
 def by_position(groups: Groups, entry: Callable[[list[Named]], Any]) -> tuple[Any, Any]:
     """The same for positions, given the `entry` of each of the optimizer's parameters."""
-    entries, params, position = {}, [], 0
+    entries: dict[int, Any] = {}
+    params, position = [], 0
     for group in groups:
         params.append(list(range(position, position + len(group))))
         entries |= {i: found for i, named in enumerate(group, position) if (found := entry(named))}

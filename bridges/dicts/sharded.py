@@ -45,7 +45,7 @@ def other_rank(kind: str) -> MismatchError:
 
 
 def rows(mesh: Mesh, shape: Shape) -> tuple[NamedSharding, Box]:
-    """FSDP1's sharded dicts cut the first axis as `torch.chunk` does. Also gives this rank's box."""
+    """FSDP1's sharded dicts cut rows as `torch.chunk` does. Also gives this rank's box."""
     sharding = NamedSharding(mesh, P(mesh.axis_names[-1]))
     return sharding, sharding.regions(shape, dist.get_rank())[0]
 

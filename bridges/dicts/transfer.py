@@ -112,7 +112,7 @@ class Pool:
                 want = sharding_of(targets[label])
                 serves = want == sharding_of(leaf) and not isinstance(leaf, Elsewhere)
                 wishes[label] = [want and want.to_json(), serves]
-        # Whatever else can fail has failed by the end of this round, before any rank waits for data.
+        # Whatever else can fail has failed by the end of this round, before a rank waits for data.
         moves = call.agree([wishes], self._moves)
         link = Link(call.world.rank, call.world.ranks, group)
         for label, want in moves.items():
@@ -201,7 +201,7 @@ def _union(shardings: Sequence[tuple[Doc, list[int]]], shape: Shape) -> Doc:
     first = shardings[0][0]
     if first and all(doc == first for doc, _ in shardings):
         return first
-    boxes = {}
+    boxes: dict[int, Any] = {}
     for doc, who in shardings:
         sharding = doc and Sharding.from_json(doc)
         boxes |= {r: sharding.boxes(shape, r) if sharding else [Box.whole(shape)] for r in who}

@@ -28,7 +28,6 @@ _meshes: dict[int, Mesh] = {}
 _FLOAT8_WEIGHT = "WeightWithDynamicFloat8CastTensor"
 
 
-@lru_cache(maxsize=64)
 def is_dtensor_type(cls: type) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and issubclass(cls, module.DTensor)
@@ -36,7 +35,7 @@ def is_dtensor_type(cls: type) -> bool:
 
 def local_tensor(tensor: Any) -> torch.Tensor:
     """The tensor itself, or a DTensor's own local tensor: `to_local` would make a view of it."""
-    if is_dtensor_type(type(tensor)):  # type: ignore[arg-type]
+    if is_dtensor_type(type(tensor)):
         tensor = tensor._local_tensor
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             tensor = tensor.wait()
@@ -84,7 +83,7 @@ def _side_by_side(regions: Sequence[Box], local: torch.Tensor) -> list[Part]:
     whole, parts = Box.whole(tuple(local.shape)), []
     for region in regions:
         offset = tuple(start[at] for start, at in zip(starts, region.offset, strict=True))
-        parts.append(Part(region, local[Box(offset, region.shape).index(whole)]))  # type: ignore[index]
+        parts.append(Part(region, local[Box(offset, region.shape).index(whole)]))
     return parts
 
 

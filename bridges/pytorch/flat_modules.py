@@ -149,7 +149,7 @@ class FlatModule(LiveModel):
             if name + key in self.flat and prefix + key in entries:
                 if TENSOR.identity(entries[prefix + key]) != TENSOR.identity(stand_in):
                     raise TypeError(
-                        f"A hook changes {name}{key} as it is loaded, which takes a gather now that "
+                        f"A hook changes {name}{key} as it is loaded, which takes a gather when "
                         "FSDP has flattened it. Restore the model before you wrap it."
                     )
 

@@ -132,7 +132,7 @@ class FlatOptimizer(Optimizer):
         return part(self._tensor(parameter, key, torch_dtype(spec.dtype)))
 
     def _tensor(self, parameter: Any, key: Path, dtype: torch.dtype) -> torch.Tensor:
-        """The one tensor that all members of `parameter` fill for `key`: the live one, if it can."""
+        """The tensor that all members of `parameter` fill for `key`: the live one, if it can."""
         tensor = self._made.get((id(parameter), key))
         if tensor is None:
             leaves = dict(walk(dict(self.optimizer.state.get(parameter) or {})))

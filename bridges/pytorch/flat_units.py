@@ -145,7 +145,7 @@ def current_data(unit: Unit, piece: Piece) -> torch.Tensor:
     data, own = unit.shard.view(-1)[unit.span(piece)], piece.own
     if own is None or not data.numel() or (own.numel(), own.dtype) != (data.numel(), data.dtype):
         return data
-    return data if storage_id(own) in map(storage_id, (unit.shard, unit.parameter)) else own  # type: ignore[no-any-return]
+    return data if storage_id(own) in map(storage_id, (unit.shard, unit.parameter)) else own
 
 
 @torch.no_grad()

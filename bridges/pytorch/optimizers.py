@@ -161,7 +161,7 @@ def _describe(
 
 def _other_state(optimizer: TorchOptimizer, ours: Set[int]) -> dict[Any, Any]:
     """The state under keys that are not parameters."""
-    other = {}
+    other: dict[Any, Any] = {}
     for key, value in optimizer.state.items():
         if not torch.is_tensor(key):
             other[key] = value

@@ -55,7 +55,7 @@ class TorchStore:
             return self._shared
         if job not in _connections:
             self._shared.check([self._prefix])  # fails if the host is gone, where `clone` waits
-            _connections[job] = self._shared.clone()
+            _connections[job] = self._shared.clone()  # type: ignore[attr-defined]
         return _connections[job]
 
     @_connected

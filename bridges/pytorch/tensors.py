@@ -57,7 +57,7 @@ def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
     data.requires_grad_(tensor.requires_grad)
     if not is_plain(tensor):  # it keeps its data in attributes
         vars(data).update(vars(tensor) | vars(data))
-        torch.utils.swap_tensors(tensor, data)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(tensor, data)
         return
     # swap_tensors would take the class away too, and refuses the weakly referenced weights of RNNs.
     torch._C._swap_tensor_impl(tensor, data)
@@ -89,7 +89,7 @@ class TensorKind(ArrayKind):
         return not subclasses.is_wrapper(array)
 
     def spec(self, array: torch.Tensor) -> Spec:
-        if isinstance(array, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(array):
             raise TypeError("it belongs to a lazy module that has not run yet")
         if array.layout != torch.strided or array.is_nested or array.is_quantized:
             if array.is_quantized or array.is_nested:

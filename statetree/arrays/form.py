@@ -41,7 +41,8 @@ def from_runs(pairs: list[list[int]]) -> RankSet:
 
 @lru_cache(maxsize=REMEMBERED)
 def _from_runs(pairs: tuple[tuple[int, ...], ...]) -> RankSet:
-    bits, end = [], 0
+    bits: list[str] = []
+    end = 0
     for start, stop in pairs:
         if not end <= start < stop <= MAX_RANKS:
             raise ValueError(f"ranks {start} to {stop} are out of range or out of order")

@@ -44,7 +44,8 @@ def _jobs(source: Source, picks: list[Picks], values: Array) -> Iterator[Job]:
     for spans in product(*map(_clusters, picks, strides)):
         near = [axis[span] for axis, span in zip(picks, spans, strict=True)]
         box = Box(tuple(int(p[0]) for p in near), tuple(int(p[-1] - p[0]) + 1 for p in near))
-        into = values[(*spans, ...)]
+        place: Any = (*spans, ...)
+        into = values[place]
         if box.shape == into.shape:
             yield from source.jobs(box, into)
             continue

@@ -65,7 +65,7 @@ def start(work: Callable[[], None], what: str) -> Pending:
 def join() -> None:
     """Wait for the background save, if there is one."""
     if _thread not in (None, threading.current_thread()):
-        _thread.join()  # type: ignore[union-attr]
+        _thread.join()
 
 
 def wait() -> None:

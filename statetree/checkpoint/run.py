@@ -325,4 +325,4 @@ def _schedule(every: Any, seconds: Any, signals: bool | Iterable[int]) -> Schedu
         raise ValueError(
             f"signals is True, or a list of those that can be caught; got {signals!r}."
         )
-    return Schedule(_count("every", every), seconds, numbers)
+    return Schedule(_count("every", every), None if seconds is None else float(seconds), numbers)

@@ -14,8 +14,8 @@ _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped
 def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Children:
     """`saved`, the children of `source`, under the keys that `target` has for them."""
     if type(source) in (list, tuple) and isinstance(target, tuple) and hasattr(target, "_fields"):
-        fields = dict(enumerate(below))
-        return {fields.get(key, key): child for key, child in saved.items()}  # type: ignore[arg-type]
+        fields: dict[Hashable, Hashable] = dict(enumerate(below))
+        return {fields.get(key, key): child for key, child in saved.items()}
     if below and isinstance(source, Group) and source.meta.get("text_keys"):
         mine = {str(key): key for key in below}
         return {mine.get(str(key), key): child for key, child in saved.items()}
@@ -41,7 +41,7 @@ def unwrapped(keys: Iterable[Hashable], names: Collection[Hashable]) -> dict[Has
     strays = {key: _bare(name) for key, name in found.items() if name not in names}
     rivals = Counter(strays.values())
     for key, bare in strays.items():
-        if rivals[bare] == len(free[bare]) == 1 and len(free[bare][0]) < len(str(found[key])):
+        if rivals[bare] == len(free[bare]) == 1 and len(str(free[bare][0])) < len(str(found[key])):
             found[key] = free[bare][0]
     return found
 

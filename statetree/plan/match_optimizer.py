@@ -147,7 +147,7 @@ class _Parameter:
         for key, leaf in walk(entry, lambda node: type(node) is ByRank or is_array(node)):
             if (*self.path, *key) not in self.m.selection:
                 continue
-            role = leaf.policy if type(leaf) is ByRank else None
+            role: str | None = leaf.policy if type(leaf) is ByRank else None
             if is_array(leaf):
                 spec = as_source(leaf, (*self.path, *key)).spec
                 role = self._role(key, spec)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from operator import add, ne, sub
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -49,7 +49,7 @@ class Box(NamedTuple):
     def moved(self, by: Shape) -> "Box":
         return Box(tuple(map(add, self.offset, by)), self.shape)
 
-    def index(self, outer: "Box") -> tuple[object, ...]:  # type: ignore[override]
+    def index(self, outer: "Box") -> tuple[Any, ...]:  # type: ignore[override]
         """The index that gives a view of this box in an array that holds `outer`."""
         inner = self.within(outer)
         return (*map(slice, inner.offset, inner.stop), ...)

@@ -31,7 +31,7 @@ class Run(NamedTuple):
     source: Any  # the index of the wanted elements in that
     target: Any  # and their index in the box that is being read
     direct: bool  # whether the chunks, end to end, are just those elements in C order
-    index: bytes  # the object's index, if it follows this run
+    tail: bytes  # the object's index, if it follows this run
     total: int  # the object's size
 
 
@@ -119,7 +119,7 @@ class Fetch(Job):
         self.folder, self.file, self.threads = folder, file, folder.threads
         self.group = id(folder), file
         self.offset = (start or 0) + run.first * stride
-        self.size = run.length * stride + len(run.index)
+        self.size = run.length * stride + len(run.tail)
         self.total = run.total if start is None else None
         self.cost = self.size * (folder.read_copies + (0 if direct else 2))
         self.buffers = 2 * run.length + 1
@@ -155,7 +155,7 @@ class Fetch(Job):
             for read, values, buffers in zip(self.reads, staged, lists, strict=True):
                 run = read.run
                 objects.check(buffers, read.seal, run.first)
-                if run.index and buffers[-1] != run.index:
+                if run.tail and buffers[-1] != run.tail:
                     raise Damaged("has a damaged index")
                 if not read.direct:
                     copy(read.into, np.moveaxis(values, 0, run.axis).reshape(run.shape)[run.source])
@@ -168,4 +168,4 @@ def _buffers(run: Run, values: Array) -> list[Any]:
     buffers: list[Any] = []
     for chunk in (data,) if run.length == 1 else data.reshape(run.length, -1):
         buffers += chunk, bytearray(objects.TRAILER)
-    return [*buffers, bytearray(len(run.index))] if run.index else buffers
+    return [*buffers, bytearray(len(run.tail))] if run.tail else buffers

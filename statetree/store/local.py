@@ -168,7 +168,7 @@ class LocalFolder(Folder):
         return status.st_ino, status.st_mtime_ns, status.st_size
 
     def refresh(self) -> None:
-        for folder in (*reversed(Path(self.root).parents), self.root):
+        for folder in (*reversed(Path(self.root).parents), Path(self.root)):
             with suppress(OSError):  # opening a folder makes an NFS client ask the server again
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 

@@ -61,7 +61,8 @@ def encode(manifest: Manifest) -> bytes:
     """The file's bytes. Refuses a manifest that `decode` would refuse for its size."""
     numbers: dict[bytes, int] = {}
     known: dict[int, int] = {}
-    forms, arrays = [], []
+    forms: list[Doc] = []
+    arrays = []
     for entry in manifest.arrays:
         if id(entry.form) not in known:
             doc = entry.form.to_json()

@@ -125,7 +125,8 @@ def decode(doc: Doc, decode_array: Callable[[Doc], Any] | None = None) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
         before = arrays
-        items = [visit(item, depth + 1) for item in (doc if type(doc) is list else doc["items"])]
+        listed = doc if isinstance(doc, list) else doc["items"]
+        items = [visit(item, depth + 1) for item in listed]
         return items if type(doc) is list else _node(doc, items, arrays > before)
 
     return visit(doc, 0)

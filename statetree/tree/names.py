@@ -122,7 +122,7 @@ def drop_orphans(before: Any, after: Any) -> Any:
 
     def heir(link: Link) -> Hashable:
         path = link.path if link.path in left else ties.get((link.path[:-1], id(link.leaf)))
-        return link._replace(path=path).name() if path else _DROP  # type: ignore[no-any-return]
+        return link._replace(path=path).name() if path else _DROP
 
     def visit(node: Any, path: Path) -> Any:
         if path in linked and node is not None:

@@ -41,7 +41,7 @@ def unwrap(tree: Any) -> Any:
 def is_stateful(value: Any) -> bool:
     """Whether `value` keeps its state behind `state_dict` and `load_state_dict`."""
     # A wrapper may lend them through __getattr__, where a dict of settings has its keys instead.
-    owner = type(value) if isinstance(value, Mapping | type) else value
+    owner: Any = type(value) if isinstance(value, Mapping | type) else value
     try:
         return callable(owner.state_dict) and callable(owner.load_state_dict)
     except Exception:  # a __getattr__ may raise anything
@@ -198,7 +198,7 @@ for _kind in (Group, ModelState, OptimizerState, ObjectState):
     optree.register_pytree_node(
         _kind,
         _flatten_state,  # type: ignore[arg-type]
-        partial(_unflatten_state, _kind),  # type: ignore[arg-type]
+        partial(_unflatten_state, _kind),
         path_entry_type=optree.MappingEntry,
         namespace=NAMESPACE,
     )

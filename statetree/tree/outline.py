@@ -233,7 +233,7 @@ def _folded(rows: list[Row]) -> list[Row]:
     for number, row in enumerate(rows):
         match = _NUMBERED.fullmatch(row.label)
         alike.setdefault((match[1], row.look) if match else number, []).append(row)
-    gone = set()
+    gone: set[int] = set()
     for first, *rest in alike.values():
         if len(rest) < (2 if first.label.isdigit() else 3):
             continue

@@ -187,7 +187,7 @@ def _summarize_update(
 
 def _adams(tree: Any) -> dict[Hashable, _Adam]:
     """The state of each weight that has Adam's, by the weight's identity."""
-    found = {}
+    found: dict[Hashable, _Adam] = {}
     optimizers = dict(walk(tree, is_optimizer))
     for path, linked in links(tree).items():
         by_name = groups(optimizers[path])

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+from statetree.bridges import fsdp1, plain
 from torch import nn
 
 import statetree as st
-from statetree.bridges import fsdp1, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, batch, job, local_dicts, train
 from tests.ranks import on_ranks

@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from statetree.bridges import fsdp1, plain
 from torch import nn
 from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import statetree as st
-from statetree.bridges import fsdp1, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, job, local_dicts, own_dicts, train
 from tests.ranks import on_ranks

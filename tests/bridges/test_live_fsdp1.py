@@ -158,7 +158,7 @@ def test_a_restore_after_an_evaluation_pass_is_not_hidden_by_the_unsharded_copy(
 
 
 class Odd(nn.Module):
-    """A parameter of one element, channels-last weights, BatchNorm, extra state and a child named module."""
+    """A one-element parameter, channels-last weights, BatchNorm, extra state, a child "module"."""
 
     def __init__(self, seed):
         super().__init__()

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from statetree.bridges import fsdp1, fsdp2, plain
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import init_device_mesh
@@ -15,7 +16,6 @@ from torch.distributed.fsdp import MixedPrecision, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import statetree as st
-from statetree.bridges import fsdp1, fsdp2, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, dict_type, job, local_dicts, own_dicts, train
 from tests.ranks import on_ranks

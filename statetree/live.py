@@ -22,6 +22,16 @@ class Slot:
     holds: bool = True
 
 
+def shard_rule(spec: Spec) -> Any:
+    """How a parameter is cut, as JSON. Parallel slices of one mesh, such as `mesh["dp"]` under
+    tensor parallelism, give the same.
+    """
+    doc = spec.sharding and spec.sharding.to_json()
+    if not doc or "mesh" not in doc:
+        return doc
+    return doc | {"mesh": {key: value for key, value in doc["mesh"].items() if key != "first"}}
+
+
 class Live:
     """A live object, opened for one call. `state` shares memory with it.
 

@@ -3,13 +3,17 @@
 That dict numbers them unit by unit, outer units first, and records each one's unit but no name.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
+from torch import nn
+
 from statetree.errors import MismatchError
 from statetree.sharding.box import Shape
 
+from ..pytorch import names
 from .subject import Subject
 
 OWN_KEYS = "param_id_map", "uncollected_local_ids"
@@ -42,7 +46,19 @@ def order(subject: Subject, sd: Mapping[str, Any]) -> list[str]:
     )
     if is_wrapped_alike and all(map(_fits, (parameters[name] for name in wrapped), shapes)):
         return wrapped
-    found = _orders(parameters, units, shapes)
+    modules = [(name, module) for name, _, module in names.walk(subject.model) if name]
+    lists = {name for name, module in modules if isinstance(module, nn.ModuleList | nn.ModuleDict)}
+    found = _orders(parameters, units, shapes, never=lists)  # they have no forward pass to wrap
+    if len(found) > 1:
+        stacks = {name for name, module in modules if _is_stack(module)}
+        if len(likely := _orders(parameters, units, shapes, never=lists | stacks)) == 1:
+            warnings.warn(
+                "This optimizer dict of fairscale's has no names. It is read as if the layers of "
+                f"{', '.join(sorted(name[:-1] for name in stacks))} were wrapped one by one. To be "
+                "sure, pass the model wrapped as it was.",
+                stacklevel=2,
+            )
+            found = likely
     if len(found) != 1:
         raise MismatchError(
             f"This optimizer dict of fairscale's has no names, and its shapes fit "
@@ -50,6 +66,11 @@ def order(subject: Subject, sd: Mapping[str, Any]) -> list[str]:
             "model wrapped as it was when the dict was made."
         )
     return list(found[0])
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether it is a `Sequential` of two or more layers that are all of one class."""
+    return isinstance(module, nn.Sequential) and len(module) > 1 == len(set(map(type, module)))
 
 
 def _shapes(entry: Mapping[Any, Any]) -> set[Shape]:
@@ -61,9 +82,12 @@ def _fits(shape: Shape, found: set[Shape]) -> bool:
 
 
 def _orders(
-    parameters: Mapping[str, Shape], units: list[Any], shapes: list[set[Shape]]
+    parameters: Mapping[str, Shape], units: list[Any], shapes: list[set[Shape]], never: set[str]
 ) -> list[tuple[str, ...]]:
-    """The ways of wrapping submodules that give these units: none, the one, or two of many."""
+    """The ways of wrapping submodules that give these units: none, the one, or two of many.
+
+    The modules whose prefixes are in `never` are not wrapped.
+    """
 
     def opened(cursor: Cursor, prefixes: list[str]) -> Iterator[Cursor]:
         """Each choice of which of the modules that begin here are units."""
@@ -72,7 +96,7 @@ def _orders(
             yield cursor
             return
         yield from opened(cursor, prefixes[1:])
-        for end in _ends(units, free):
+        for end in () if prefixes[0] in never else _ends(units, free):
             yield from opened(((*stack, (prefixes[0], free, end)), end), prefixes[1:])
 
     ways: dict[Cursor, set[tuple[int, ...]]] = {((), 0): {()}}

@@ -24,7 +24,9 @@ from .subject import Groups, Subject, parameters_of
 from .transfer import Items
 
 # In torch.optim, these always have their parameter's shape.
-MOMENTS: set[Path] = {(k,) for k in "exp_avg exp_avg_sq exp_inf momentum_buffer square_avg sum ax".split()}
+MOMENTS: set[Path] = {
+    (k,) for k in "exp_avg exp_avg_sq exp_inf momentum_buffer square_avg sum ax".split()
+}
 _MOST_RANKS = 1 << 14
 
 

@@ -135,6 +135,8 @@ def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, lis
 
 def _axes(leaf: Any) -> Shape:
     """FSDP1 flattens a parameter in memory order, which for channels-last is not C order."""
+    if order := getattr(leaf, "order", None):  # the model is itself under FSDP1
+        return tuple(order)
     if getattr(leaf, "is_contiguous", lambda: True)():
         return ()
     return tuple(sorted(range(leaf.ndim), key=lambda axis: -leaf.stride(axis)))

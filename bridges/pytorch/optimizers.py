@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer as TorchOptimizer
 
 from statetree.arrays.held import hold, identity, is_array, local
-from statetree.live import Live, LiveOptimizer, Owners, Slot
+from statetree.live import Live, LiveOptimizer, Owners, Slot, shard_rule
 from statetree.registry import in_place, require_kind
 from statetree.sharding.dtypes import dtype_name
 from statetree.sharding.spec import Shard, Spec
@@ -201,7 +201,7 @@ def _note(spec: Spec, parameter: Any, entry: dict[Any, Any]) -> dict[str, Any]:
             role = "replicated"
         note["roles"][text(key)] = role
         if is_whole and shape and spec.sharding:  # it may turn out to differ between ranks
-            note["sharding"] = spec.sharding.to_json()
+            note["sharding"] = shard_rule(spec)
         if (kind := require_kind(local(leaf)).name) != "torch":
             note.setdefault("kinds", {})[text(key)] = kind
     return note

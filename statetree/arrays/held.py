@@ -11,7 +11,7 @@ from ..sharding.box import Box, blocks, unflatten
 from ..sharding.spec import Shard, Spec
 from ..tree.paths import Path, shown
 from . import pump
-from .coding import Coded, CodedPiece
+from .coding import Coded, CodedPiece, column_copies
 from .kinds import Part
 from .pump import BLOCK, Job
 from .source import Array, Source, as_boxes, copy
@@ -144,6 +144,9 @@ def _fill_coded(
 ) -> Iterator[Job]:
     """Copy codes where the blocks are the saved ones, and quantize the values elsewhere."""
     coding, targets = data.coding, (data.codes, data.scales)
+    if copies := column_copies(region, data, source.coded(region)):
+        yield from (job for copied in copies for job in _fill(*copied))
+        return
 
     def quantize(span: Box) -> None:
         values = np.empty(span.size, np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..arrays.held import as_source, empty_like, hold, is_array, writable
 from ..arrays.source import Source
-from ..live import LiveOptimizer, Slot
+from ..live import LiveOptimizer, Slot, shard_rule
 from ..sharding.box import Box
 from ..sharding.dtypes import DType, can_cast, dtype_name
 from ..sharding.ranks import ByRank
@@ -154,7 +154,7 @@ class _Parameter:
                 if role == "elementwise" and spec.shape != wanted.shape:
                     return f"its {text(key)} was saved as {spec}, and the parameter is {wanted}"
                 shape_checked |= role == "elementwise"
-            if role == "local" and note.get("sharding") != _sharding(wanted):
+            if role == "local" and note.get("sharding") != shard_rule(wanted):
                 return (
                     f"its {text(key)} belongs to one shard, and the parameter is sharded in "
                     "another way now"
@@ -211,7 +211,3 @@ class _Parameter:
             return wanted if self._is_stock else dtype
         is_coded = saved.spec.size and next(saved.coded(Box.whole(saved.spec.shape)), None)
         return wanted if is_coded or self.note.get("dtype") == dtype_name(dtype) else dtype
-
-
-def _sharding(spec: Spec) -> Any:
-    return spec.sharding and spec.sharding.to_json()

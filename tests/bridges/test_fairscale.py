@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from statetree.bridges import fsdp1, plain
 from torch import nn
 
 import statetree as st
+from statetree.bridges import fsdp1, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, batch, job, local_dicts, train
 from tests.ranks import on_ranks
@@ -25,7 +25,8 @@ def fairscale(model, nested=True, **options):
 
     source.enable_nccl_base_collectives = False
     source.ReduceScatterBucketer.__init__.__globals__["enable_nccl_base_collectives"] = False
-    torch.cuda.current_stream = torch.cuda.synchronize = mock.Mock()
+    if not isinstance(torch.cuda.current_stream, mock.Mock):
+        torch.cuda.current_stream = torch.cuda.synchronize = mock.Mock()
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
     torch.Tensor.record_stream = lambda tensor, stream: None
 
@@ -36,7 +37,9 @@ def fairscale(model, nested=True, **options):
         model.blocks = nn.Sequential(*map(wrap, model.blocks))
     model = wrap(model)
     model._lazy_init()
-    model._streams.update(dict.fromkeys(("all_gather", "post_backward"), mock.Mock()))
+    model._streams.update(
+        dict.fromkeys(("all_gather", "post_backward"), torch.cuda.current_stream())
+    )
     return model
 
 
@@ -62,7 +65,9 @@ def test_its_gathered_optimizer_dict_is_named_from_a_bare_or_a_wrapped_model(tmp
             state, path = train(job(fairscale(Net(), nested)), range(2)), tmp_path / str(nested)
             st.save(state, path)
             expected = train(st.restore(job(Net()), path), [2])
-            gathered = state["model"].gather_full_optim_state_dict(state["optim"])
+            # fairscale gathers into one buffer, and counts on `cpu` to copy each result out of it.
+            with mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone):
+                gathered = state["model"].gather_full_optim_state_dict(state["optim"])
             for other in (state["model"], runs.fsdp1(Net()), runs.fsdp2(Net())):
                 source = fsdp1.from_state_dict(gathered, other)
                 bare = st.restore(job(Net()), path, only="model")

@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from statetree.bridges import fsdp1, plain
 from torch import nn
 from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import statetree as st
+from statetree.bridges import fsdp1, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, job, local_dicts, own_dicts, train
 from tests.ranks import on_ranks
@@ -137,7 +137,7 @@ class Noting(torch.optim.Optimizer):
                 continue
             entry = self.state[p]
             if not entry:
-                entry.update(scale=1.0, none=None, label="x", pair=(1, 2), seen=torch.zeros(5))
+                entry.update(scale=1.0, none=None, label="x", pair=(1, 2), seen=torch.zeros(4))
                 entry["past"] = [torch.zeros_like(p), torch.zeros_like(p)]
             entry["scale"] *= 0.9
             entry["seen"] += 1

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from statetree.bridges import fsdp1, fsdp2, plain
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecision, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import statetree as st
+from statetree.bridges import fsdp1, fsdp2, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, dict_type, job, local_dicts, own_dicts, train
 from tests.ranks import on_ranks
@@ -106,7 +106,7 @@ FORMS = [
 ]
 
 
-def check_round_trip(form):
+def check_round_trip(form, train=train):
     """PyTorch's dicts come back from our state as they were, and its loaders resume from ours."""
     state, fresh = train(job(form.wrap(Net())), range(2)), job(form.wrap(Net(1)))
     own = form.own(state)
@@ -130,7 +130,13 @@ def test_the_same_holds_on_two_dimensional_meshes():
         Fsdp2("sharded", over_tensor_parallelism),
         Fsdp2("full", over_tensor_parallelism),
     ]
-    on_ranks(4, lambda rank: [check_round_trip(form) for form in forms] and None)
+
+    def run(rank):  # the two ranks that share a layer must see one batch
+        alike = partial(train, batch=lambda step: torch.arange(4) + step + rank // 2)
+        for form in forms:
+            check_round_trip(form, alike)
+
+    on_ranks(4, run)
 
 
 def test_any_from_composes_with_any_to(path):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from statetree.bridges.pytorch.tensors import TENSOR
 
 import statetree as st
 from statetree.arrays import held
+from statetree.bridges.pytorch.tensors import TENSOR
 from tests.training import adam, assert_resumes, batch, mlp
 from tests.trees import DTYPES, array_of, assert_same
 

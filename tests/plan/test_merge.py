@@ -66,9 +66,7 @@ def test_each_rank_gets_its_own_plain_values_back(tmp_path_factory, values):
 
     found = on_threads(len(values), run)
     assert found == values
-    assert [str(st.tree.map(type, [x])) for x in found] == [
-        str(st.tree.map(type, [x])) for x in values
-    ]
+    assert st.tree.map(type, found) == st.tree.map(type, values)
 
 
 def small(rank):

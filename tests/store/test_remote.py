@@ -164,7 +164,7 @@ def test_a_store_without_conditional_writes_still_commits(s3_url, proxy):
     st.save(whole(0), s3_url, layout="packed")
     st.save(whole(1), s3_url, layout="packed", overwrite=True)
     assert same(st.load(s3_url), whole(1))
-    assert sum("if-match" in request.headers for request in proxy.requests) == 1
+    assert any(map(proxy.fault, proxy.requests))
 
 
 def test_listings_past_one_page_are_whole(s3, s3_url, proxy):

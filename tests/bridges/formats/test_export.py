@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
-from statetree.bridges.formats import dcp as our_dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import statetree as st
 from statetree.arrays.source import Source
+from statetree.bridges.formats import dcp as our_dcp
 from tests.ranks import on_ranks
 
 from .models import adam, assert_same, build, train, truth

@@ -7,10 +7,11 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
-from statetree.bridges.trainers.accelerate import load_state, save_state
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import Trainer
+
+from statetree.bridges.trainers.accelerate import load_state, save_state
 
 from . import task
 

@@ -6,12 +6,13 @@ from functools import partialmethod
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from statetree.bridges.trainers import fabric as our_fabric
-from statetree.bridges.trainers import lightning as ours
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 from torchao.optim import AdamW8bit
+
+from statetree.bridges.trainers import fabric as our_fabric
+from statetree.bridges.trainers import lightning as ours
 
 from . import task
 

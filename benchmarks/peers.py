@@ -153,6 +153,7 @@ def orbax(state: State) -> Peer:
 
 PEERS: dict[str, Callable[[State], Peer]] = {
     "statetree": statetree,
+    "statetree, packed": lambda state: statetree(state, layout="packed"),
     "raw": raw,
     "DCP": distributed_checkpoint,
     "DCP, 4 threads": lambda state: distributed_checkpoint(state, 4),

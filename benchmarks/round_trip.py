@@ -20,6 +20,7 @@ from .report import OURS, Target, peak, ratio
 from .states import TITLES, WORK, build, checksum, local
 
 LATENCY = 0.02
+PACKED = "statetree, packed"
 DCPS = ("DCP", "DCP, 4 threads")
 
 
@@ -61,9 +62,11 @@ def trial(
 
 
 def _contenders(work: str, ranks: int, place: str) -> list[str]:
-    if place == "s3" or work == "large":
-        return [OURS, "raw", *DCPS]
-    return [name for name in PEERS if name != "Orbax" or ranks == 1]
+    left_out = {"Orbax"} if ranks > 1 else set()
+    if work in ("small", "large", "prime"):  # `auto` packs the first; the others have large files
+        left_out.add(PACKED)
+    names = [OURS, PACKED, "raw", *DCPS] if place == "s3" or work == "large" else PEERS
+    return [name for name in names if name not in left_out]
 
 
 def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) -> Samples:

@@ -21,7 +21,7 @@ from .folder import Damaged, Folder
 from .manifest import folder_name, generation_of
 
 _MARK = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
-_OURS = re.compile(r"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|packs/\d+\.(\d+|index))", re.ASCII)
+_OURS = re.compile(r"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|packs/\d+/(\d+|index))", re.ASCII)
 _SCRATCH = ".json"  # after a mark's name: the manifest, before it is swapped in
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ..arrays.source import Array
 from ..errors import StateTreeError
 
 _user: int | None = None  # the process that first used tensorstore
@@ -43,6 +44,35 @@ def open_driver(spec: dict[str, Any], context: dict[str, Any], url: str) -> Any:
     return wait(
         lambda: tensorstore.KvStore.open(spec, context=tensorstore.Context(context)), f"open {url}"
     )
+
+
+def put(store: Any, key: str, data: bytes | Array, doing: str) -> None:
+    """Write one file. An array is not copied; the last part of its key must be a number.
+
+    A key-value store copies what it is given, and holds Python's lock meanwhile. A Zarr array does
+    neither, so the file is written as one chunk of an array of bytes that is never itself stored.
+    """
+    if isinstance(data, bytes):
+        wait(lambda: store.write(key, data), doing)
+        return
+    import tensorstore
+
+    folder, _, name = key.rpartition("/")
+    number, size = int(name), len(data)
+    metadata = {
+        "data_type": "uint8",
+        "shape": [(number + 1) * size],
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [size]}},
+        "chunk_key_encoding": {"name": "v2"},
+        "codecs": ["bytes"],
+    }
+    spec = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
+    place = store / f"{folder}/"
+    array = wait(
+        lambda: tensorstore.open(spec, kvstore=place, open=True, assume_metadata=True), doing
+    )
+    chunk = array[number * size :]
+    wait(lambda: chunk.write(data, can_reference_source_data_indefinitely=True), doing)
 
 
 def wait(start: Callable[[], Any], doing: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from ..arrays.pump import Job
+from ..arrays.source import Array
 
 PathLike = str | os.PathLike[str]
 
@@ -49,8 +50,8 @@ class Folder(ABC):
         """
 
     @abstractmethod
-    def write(self, key: str, data: bytes) -> None:
-        """Write a new file. It is durable once the jobs of `sync` have run."""
+    def write(self, key: str, data: bytes | Array) -> None:
+        """Write a new file, of bytes or `uint8`s. It is durable once `sync`'s jobs have run."""
 
     def sync(self) -> Iterator[Job]:
         return iter(())

@@ -12,16 +12,15 @@ import stat
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from ..arrays.pump import THREADS, Job
-from .drivers import open_driver, wait
+from ..arrays.source import Array
+from .drivers import open_driver, put
+from .durable import Unsynced, fsync
 from .folder import Damaged, Folder
 
-_SYNC_AT_ONCE = 1 << 20  # smaller files are synced together, at the end
-_SYNC_THREADS = 16
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # a named pipe must not block
 
 # tensorstore takes a backslash for a slash, and refuses its locks' suffix and what is not UTF-8.
@@ -41,7 +40,7 @@ class LocalFolder(Folder):
         self.root = os.path.realpath(os.path.expanduser(path))
         self._store: Any = None
         self._lock = threading.Lock()
-        self._unsynced: set[str] = set()
+        self._unsynced = Unsynced(self.root)
         self._inside: set[str] = set()
         self._made: list[str] = []
 
@@ -141,24 +140,18 @@ class LocalFolder(Folder):
             )
         return self._store
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: bytes | Array) -> None:
+        self._unsynced.expect()
         if _MISREAD.search(self.root):
             os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
-            Path(self._path(key)).write_bytes(data)
+            Path(self._path(key)).write_bytes(data)  # type: ignore[arg-type]
         else:
-            store = self._driver()
-            wait(lambda: store.write(key, data), f"write {self.url}/{key}")
-        if len(data) >= _SYNC_AT_ONCE:
-            _fsync(self._path(key))
-        else:
-            self._unsynced.add(key)
-        while key:
-            key = os.path.dirname(key)
-            self._unsynced.add(key)
+            put(self._driver(), key, data, f"write {self.url}/{key}")
+        self._unsynced.add(key, len(data))
 
     def sync(self) -> Iterator[Job]:
-        keys, self._unsynced = sorted(self._unsynced, reverse=True), set()
-        return (Job(0, partial(_fsync, self._path(key)), _SYNC_THREADS) for key in keys)
+        written, self._unsynced = self._unsynced, Unsynced(self.root)
+        return written.jobs()
 
     def version(self, key: str) -> object:
         try:
@@ -174,13 +167,14 @@ class LocalFolder(Folder):
 
     def stage(self, scratch: str, data: bytes) -> None:
         self.write(scratch, data)
-        _fsync(self._path(scratch))
+        self._unsynced = Unsynced(self.root)  # its entry in the folder need not last
+        fsync(self._path(scratch))
 
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
         if self.version(key) != version:
             return False
         os.replace(self._path(scratch), self._path(key))
-        _fsync(self.root)
+        fsync(self.root)
         return True
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -190,7 +184,7 @@ class LocalFolder(Folder):
                 os.unlink(self._path(key))
                 top |= "/" not in key
         if top:  # the order of the manifest's and the marks' removal matters; the rest's does not
-            _fsync(self.root)
+            fsync(self.root)
 
     def prune(self, name: str = "") -> None:
         if not name:
@@ -213,7 +207,7 @@ class LocalFolder(Folder):
         with suppress(OSError):  # some cluster file systems have no locks
             fcntl.lockf(fd, fcntl.LOCK_EX)
         for folder in (self.root, *map(os.path.dirname, self._made)):
-            _fsync(folder)
+            fsync(folder)
 
     def release(self, key: str) -> None:
         if (fd := _marks.pop(self._path(key), None)) is not None:
@@ -241,15 +235,3 @@ def _after(buffers: Sequence[Any], count: int) -> list[Any]:
             return [memoryview(buffer)[count:], *buffers[i + 1 :]]
         count -= len(buffer)
     return []
-
-
-def _fsync(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        # Some network file systems cannot sync a folder, and have no need to.
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and os.path.isdir(path)):
-            raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        os.close(fd)

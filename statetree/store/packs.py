@@ -15,11 +15,11 @@ PACK = 20 << 20
 
 
 def pack_name(rank: int, number: int) -> str:
-    return f"packs/{rank}.{number}"
+    return f"packs/{rank}/{number}"
 
 
 def index_name(rank: int) -> str:
-    return f"packs/{rank}.index"
+    return f"packs/{rank}/index"
 
 
 def fill(objects: Iterable[tuple[str, int, T]], limit: int) -> tuple[list[list[T]], bytes]:

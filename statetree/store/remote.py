@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from ..arrays import pump
-from .drivers import OutOfRange, Unsupported, open_driver, wait
+from ..arrays.source import Array
+from .drivers import OutOfRange, Unsupported, open_driver, put, wait
 from .folder import Damaged, Folder
 
 _RETRIES = 10  # with the delays below, a request is given up after some 40 seconds
@@ -79,8 +80,8 @@ class RemoteFolder(Folder):
         for buffer in buffers:
             memoryview(buffer)[:], data = data[: len(buffer)], data[len(buffer) :]
 
-    def write(self, key: str, data: bytes) -> None:
-        wait(lambda: self._root.write(self._prefix + key, data), f"write {self.url}/{key}")
+    def write(self, key: str, data: bytes | Array) -> None:
+        put(self._root, self._prefix + key, data, f"write {self.url}/{key}")
 
     def version(self, key: str) -> object:
         found = self._get(key, slice(0, 0))

@@ -1,17 +1,22 @@
 """Turns a rank's share of the objects into jobs that write them, in either layout."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..arrays.form import Write
-from ..arrays.pump import Job
+from ..arrays.pump import THREADS, Job
 from ..arrays.source import Array, Source
 from ..sharding.box import Box
 from ..tree.values import Doc, dumps
 from . import metadata, objects, packs
 from .folder import Folder
 from .manifest import Manifest, folder_name
+
+_LARGE = 1 << 20
 
 
 def origin(write: Write, source: Source) -> tuple[Source, Box, bool]:
@@ -44,12 +49,13 @@ def write_jobs(
 ) -> Iterator[Job]:
     """Jobs that store `writes`; `take(i)` gives the values of the i-th.
 
-    `turn` picks this rank's share of the groups' metadata. A job holds its bytes twice: joined
-    here, and again inside tensorstore.
+    `turn` picks this rank's share of the groups' metadata. A job may hold its bytes twice:
+    staged from a device or another source, and joined.
     """
     prefix = folder_name(manifest.generation)
     keys = [f"{w.entry.key}{w.tile.name}{objects.object_name(w.cell)}" for w in writes]
     sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
+    spares = [np.empty(min(packs.PACK, memory // 8), np.uint8) for _ in range(THREADS)]
 
     def encoded(i: int) -> list[Any]:
         # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
@@ -59,7 +65,8 @@ def write_jobs(
 
     def store(name: str, numbers: list[int]) -> Job:
         def work() -> None:
-            folder.write(f"{prefix}/{name}", b"".join([b for i in numbers for b in encoded(i)]))
+            with _joined([b for i in numbers for b in encoded(i)], spares) as data:
+                folder.write(f"{prefix}/{name}", data)
 
         return Job(2 * sum(sizes[i] for i in numbers), work, folder.threads)
 
@@ -85,6 +92,22 @@ def write_jobs(
                 yield small(name, dumps(doc))
     for name in metadata.parents([entry.key for entry in manifest.arrays if entry.key])[turn]:
         yield small(f"{name}/{metadata.FILE}", dumps(metadata.group()))
+
+
+@contextmanager
+def _joined(buffers: list[Any], spares: list[Array]) -> Iterator[bytes | Array]:
+    """The buffers end to end: in one of `spares` if possible, as new memory is slow to touch."""
+    size = sum(map(len, buffers))
+    if size < _LARGE or size < len(buffers) * (_LARGE // 64):
+        yield b"".join(buffers)  # NumPy lets other threads run, but costs more for each buffer
+        return
+    spare = None
+    with suppress(IndexError):
+        spare = spares.pop() if size <= len(spares[0]) else None
+    parts = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+    yield np.concatenate(parts, out=None if spare is None else spare[:size])
+    if spare is not None:
+        spares.append(spare)
 
 
 def root_group(manifest: Manifest) -> Doc:

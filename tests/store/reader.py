@@ -160,5 +160,5 @@ class Array:
         """The object's bytes, and in a pack whatever follows them."""
         if self.manifest["layout"] == "directory":
             return (self.folder / key).read_bytes()
-        number, offset = json.loads((self.folder / f"packs/{writer}.index").read_bytes())[key]
-        return (self.folder / f"packs/{writer}.{number}").read_bytes()[offset:]
+        number, offset = json.loads((self.folder / f"packs/{writer}/index").read_bytes())[key]
+        return (self.folder / f"packs/{writer}/{number}").read_bytes()[offset:]

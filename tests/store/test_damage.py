@@ -141,7 +141,7 @@ def test_the_loss_of_any_file_or_of_a_bit_in_it_is_noticed(saved, other):
 
 def test_every_byte_of_an_object_is_checked(path, layout):
     st.save({"w": np.arange(5, dtype="int16")}, path, layout=layout)
-    file = path / {"directory": "arrays/w/c/0", "packed": "arrays/packs/0.0"}[layout]
+    file = path / {"directory": "arrays/w/c/0", "packed": "arrays/packs/0/0"}[layout]
     opened = st.open(path)
     for bit in range(0, 8 * file.stat().st_size, 7):
         flip(file, bit)

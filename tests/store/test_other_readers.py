@@ -67,9 +67,9 @@ def test_tensorstore_reads_every_dtype(path):
 
 def test_a_packed_object_is_byte_for_byte_a_zarr_shard(originals, saved):
     packs = originals / "packed/1/arrays/packs"
-    for index in packs.glob("*.index"):
+    for index in packs.glob("*/index"):
         for key, (number, offset) in json.loads(index.read_bytes()).items():
-            file, pack = saved / "arrays" / key, packs / f"{index.stem}.{number}"
+            file, pack = saved / "arrays" / key, index.with_name(str(number))
             file.write_bytes(pack.read_bytes()[offset:][: file.stat().st_size])
     for name in ARRAYS:
         found = read_leaf(by_tensorstore, saved / "arrays" / name)

@@ -74,7 +74,7 @@ def test_a_checkpoint_copied_to_a_bucket_opens_and_shows_its_damage(saved, other
     for name, data in contents(saved).items():
         s3.put(f"{s3_url}/{name}", data)
     assert same(st.load(s3_url), whole(0))
-    name = next(name for name in contents(saved) if name.endswith(("flat/0/c/0", "packs/0.0")))
+    name = next(name for name in contents(saved) if name.endswith(("flat/0/c/0", "packs/0/0")))
     sound = (saved / name).read_bytes()
     for data in (None, b"", sound[:-1], bytes(len(sound)), (other / name).read_bytes()):
         s3.put(f"{s3_url}/{name}", data)
@@ -132,7 +132,7 @@ def test_a_lasting_fault_names_the_object_and_loses_nothing(
 ):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     st.save(whole(0), s3_url, layout=layout)
-    before, name = s3.keys(s3_url), {"directory": "rows/c/0/0", "packed": "packs/0.0"}[layout]
+    before, name = s3.keys(s3_url), {"directory": "rows/c/0/0", "packed": "packs/0/0"}[layout]
     proxy.fault = lambda r: fault if r.target.endswith(name) and r.method != "DELETE" else None
     with pytest.raises(kind, match=f"write {s3_url}/arrays.1/{name}.*{fault}"):
         st.save(whole(1), s3_url, layout=layout, overwrite=True)

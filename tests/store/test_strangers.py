@@ -136,7 +136,7 @@ def test_only_our_errors_come_of_any_value_under_any_tag(path):
 
 def test_only_our_errors_come_of_a_changed_index(originals, path):
     shutil.copytree(originals / "packed/0", path)
-    file = path / "arrays/packs/0.index"
+    file = path / "arrays/packs/0/index"
     keys = list(json.loads(file.read_bytes()))
     docs = [dict.fromkeys(keys, place) for place in (*JUNK, [0, 2**61], ["../../x", 0], [2**50, 0])]
     for text in [*map(json.dumps, docs + JUNK[::4]), "[" * 100_000]:
@@ -172,7 +172,7 @@ def test_no_name_in_a_manifest_leads_out_of_the_folder(saved, outside):
 
 def test_no_link_leads_out_of_the_folder_and_no_pipe_blocks(saved, layout):
     inner = ["rows", "rows/c/0/0", "rows/zarr.json"]
-    inner = inner if layout == "directory" else ["packs", "packs/0.0", "packs/0.index"]
+    inner = inner if layout == "directory" else ["packs", "packs/0/0", "packs/0/index"]
     for name in ["statetree.json", "arrays", *(f"arrays/{name}" for name in inner)]:
         file = saved / name
         moved = file.rename(saved.parent / "outside")
@@ -198,7 +198,7 @@ def test_a_mark_that_is_a_pipe_does_not_block_a_save(saved):
 
 
 def test_a_huge_file_is_refused_unread(saved, layout):
-    name = "arrays/rows/zarr.json" if layout == "directory" else "arrays/packs/0.index"
+    name = "arrays/rows/zarr.json" if layout == "directory" else "arrays/packs/0/index"
     for file in (name, "statetree.json"):
         os.truncate(saved / file, 1 << 33)
         with refused("limit"):

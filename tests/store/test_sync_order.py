@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from statetree.store.durable import has_sound_syncfs
 from tests.s3 import unavailable
 
 JOB = """
 import os, sys
 import numpy as np, torch.distributed as dist, statetree as st
+from statetree.store import durable
 from tests.store.samples import LAYOUTS, share
 
+durable.MANY = int(sys.argv[2])
 rank = int(os.fork() == 0)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}.ranks", rank=rank, world_size=2)
 tree = share(0, rank, 2) | {"large": np.ones(1 << 18)}
@@ -28,7 +31,7 @@ for layout in LAYOUTS:
         run.save(2, tree)
 os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
 """
-CALLS = "/^(open|creat|mkdir|p?write|f(data)?sync|rename|unlink|rmdir)"
+CALLS = "/^(open|creat|mkdir|p?write|f(data)?sync|syncfs|rename|unlink|rmdir)"
 
 
 def events(trace, root):
@@ -57,7 +60,9 @@ def check_order(events):
         pending = {n for _, n in volatile if n and not n.startswith(".writer")}
         if call == "fsync" and moment == "start":
             syncing[thread] = {each for each in volatile if each[0] == paths[0]}
-        elif call == "fsync":
+        elif call == "syncfs" and moment == "start":
+            syncing[thread] = set(volatile)
+        elif call in ("fsync", "syncfs"):
             volatile -= syncing.pop(thread)
         elif moment == "start" and call == "rename":
             assert name == "statetree.json"
@@ -78,17 +83,21 @@ def check_order(events):
     return seen
 
 
-@pytest.fixture(scope="module")
-def traced(tmp_path_factory):
+def trace(tmp_path_factory, many):
     root = str(tmp_path_factory.mktemp("trace").resolve() / "checkpoints")
     os.mkdir(root)
     strace = ["strace", "-f", "-qq", "-y", "-s", "0", "--seccomp-bpf", "-e", f"trace={CALLS}"]
     strace += ["-e", "signal=none", "-o", f"{root}.trace"]
     if not shutil.which("strace") or subprocess.run([*strace, "true"]).returncode:
         unavailable("strace is not installed, or may not trace here")
-    job = [*strace, sys.executable, "-c", JOB, root]
+    job = [*strace, sys.executable, "-c", JOB, root, str(many)]
     subprocess.run(job, cwd=Path(__file__).parents[2], check=True)
     return list(events(Path(f"{root}.trace").read_text(), root))
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    return trace(tmp_path_factory, many=1 << 30)
 
 
 def test_data_is_durable_before_the_commit_and_the_commit_before_any_removal(traced):
@@ -96,8 +105,17 @@ def test_data_is_durable_before_the_commit_and_the_commit_before_any_removal(tra
     assert seen["commits"] == 8 and seen["writes"] > 100 and seen["removals"] > 50
 
 
-@pytest.mark.parametrize("skipped", [r"/c/0/0", r"/rows", r"/packs/1\.0", r"/one", r"-0\.json"])
+@pytest.mark.parametrize("skipped", [r"/c/0/0", r"/rows", r"/packs/1/0", r"/one", r"-0\.json"])
 def test_the_check_notices_a_missing_sync(traced, skipped):
     rest = [e for e in traced if not (e[2] == "fsync" and re.search(f"{skipped}$", e[3][0]))]
     with pytest.raises(AssertionError, match="before"):
         check_order(rest)
+
+
+def test_the_same_holds_where_many_files_are_synced_with_their_file_system(tmp_path_factory):
+    if not has_sound_syncfs(str(tmp_path_factory.getbasetemp())):
+        pytest.skip("syncfs is used only on ext4 and XFS")
+    found = trace(tmp_path_factory, many=0)
+    assert check_order(found)["commits"] == 8
+    with pytest.raises(AssertionError, match="before"):
+        check_order(event for event in found if event[2] != "syncfs")

@@ -1,5 +1,7 @@
 """Looking into a checkpoint: statistics, opening, and how soon the commands answer."""
 
+import compileall
+import os
 import statistics
 import subprocess
 import sys
@@ -38,6 +40,7 @@ def _process(arguments: list[str]) -> float:
 
 def run(folder: str, repeats: int) -> str:
     on_ranks(2, _save, folder)
+    compileall.compile_dir(os.path.dirname(st.__file__), quiet=1)  # as installing a wheel does
     found = on_ranks(1, _statistics, folder, repeats)[0]
     targets = [
         ("`stats` in 3× a load", report.ratio(found, "Time", "`stats`", "`load`") <= 3),

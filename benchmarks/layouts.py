@@ -65,7 +65,8 @@ def _sizes(rank: int, folder: str, repeats: int) -> Samples:
             return trial(peers.statetree(state), tensors, folder)
 
     chunk, stored = chunking.CHUNK, chunking.OBJECT
-    sizes = [(chunk, stored), (chunk // 4, stored), (chunk, stored // 2), (chunk, stored * 2)]
+    sizes = [(chunk, stored), (chunk // 4, stored), (chunk * 2, stored)]
+    sizes += [(chunk, stored // 4), (chunk, stored * 2)]
     trials = {f"{c >> 10:,} KiB in {s >> 20} MiB": partial(with_sizes, c, s) for c, s in sizes}
     return measure.interleave(trials, repeats)
 

@@ -66,6 +66,9 @@ class _TenRows(dcp.DefaultLoadPlanner):
         saved = self.metadata.state_dict_metadata["table"]
         return dcp.LoadPlan(create_read_items_for_chunk_list("table", saved, [box]))
 
+    def lookup_tensor(self, index: Any) -> Any:
+        return self.state_dict["table"]
+
 
 def _rows(rank: int, shapes: Shapes, folder: str, repeats: int) -> Samples:
     rows = build(shapes, None)["table"][ROWS].clone()

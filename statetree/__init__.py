@@ -8,11 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import tree
-from .checkpoint.capture import capture
-from .checkpoint.open import open
-from .checkpoint.restore import load, restore
-from .checkpoint.rng import RNG
-from .checkpoint.save import save
 from .errors import CorruptError, MismatchError, StateTreeError
 from .registry import register
 from .sharding.mesh import Mesh, P
@@ -22,8 +17,13 @@ from .sharding.spec import Shard, Spec
 from .tree.states import ModelState, OptimizerState
 
 if TYPE_CHECKING:
+    from .checkpoint.capture import capture
     from .checkpoint.export import export
+    from .checkpoint.open import open
+    from .checkpoint.restore import load, restore
+    from .checkpoint.rng import RNG
     from .checkpoint.run import Run
+    from .checkpoint.save import save
     from .checkpoint.save_async import save_async
     from .checkpoint.verify import verify
     from .view import plot
@@ -65,10 +65,16 @@ __all__ = [
 
 # Imported on first use, to keep `import statetree` quick.
 _LAZY = {
+    "RNG": ".checkpoint.rng",
     "Run": ".checkpoint.run",
+    "capture": ".checkpoint.capture",
     "diff": ".view.diff",
     "export": ".checkpoint.export",
+    "load": ".checkpoint.restore",
+    "open": ".checkpoint.open",
     "plot": ".view.plot",
+    "restore": ".checkpoint.restore",
+    "save": ".checkpoint.save",
     "save_async": ".checkpoint.save_async",
     "stats": ".view.stats",
     "verify": ".checkpoint.verify",
@@ -79,7 +85,8 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'statetree' has no attribute {name!r}")
     module = import_module(_LAZY[name], __name__)
-    return module if name == "plot" else getattr(module, name)
+    found = globals()[name] = module if name == "plot" else getattr(module, name)
+    return found
 
 
 def __dir__() -> list[str]:

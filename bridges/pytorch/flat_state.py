@@ -88,7 +88,8 @@ def join(
             return leaf
         tensor = tensor_for(key, leaf.dtype)
         for part, found in leaves:
-            target, value = data_of(part(tensor)), data_of(found.get(key))
+            target = part.data(tensor).detach() if part.unit.mesh else part(tensor)
+            value = data_of(found.get(key))
             if not torch.is_tensor(value):
                 target.zero_()
             elif identity(value) != identity(target):

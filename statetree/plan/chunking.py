@@ -9,7 +9,7 @@ from ..arrays.form import Form
 from ..sharding.box import Shape, ceil_div
 from ..sharding.spec import Spec
 
-CHUNK = 1 << 20  # what a slice costs to read, at the least
+CHUNK = 1 << 19  # the least that a slice costs, and what two ranks read twice at each new cut
 OBJECT = 8 << 20
 MAX_OBJECT = 1 << 30
 

@@ -93,7 +93,11 @@ class Shard:
             raise ValueError(
                 f"Data of shape {tuple(data.shape)} needs one offset per axis, got {offset}."
             )
-        BoxSharding({0: [self.region]}, flat=self.flat).check(self.shape)
+        region, space = self.region, (prod(self.shape),) if self.flat else self.shape
+        sides = zip(region.offset, region.shape, space, strict=False)
+        is_inside = all(0 <= at <= at + n <= length for at, n, length in sides)
+        if not (is_inside and len(region.offset) == len(region.shape) == len(space)):
+            BoxSharding({0: [region]}, flat=self.flat).check(self.shape)  # it has the words
 
     @property
     def flat(self) -> bool:

@@ -39,7 +39,7 @@ def fork(work, *args):
 def import_everything(folder):
     import tensorstore  # noqa: F401
 
-    return registry.torch_bridge(), st.verify, st.save_async, st.Run(folder).latest
+    return registry.torch_bridge(), st.verify, st.restore, st.save_async, st.Run(folder).latest
 
 
 def seed_in(folder, truth):

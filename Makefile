@@ -37,7 +37,7 @@ demo: $(VENV)/.installed
 # The peers pin libraries that the tests use too, so they get an environment of their own.
 bench:
 	$(MAKE) VENV=.venv-bench EXTRAS=bench .venv-bench/.installed
-	.venv-bench/bin/python -m benchmarks $(ONLY)
+	.venv-bench/bin/python -m benchmarks $(foreach glob,$(ONLY),'$(glob)')
 
 docs: $(VENV)/.installed
 	$(BIN)/mkdocs build --strict

@@ -32,10 +32,8 @@ def peak(found: Samples, name: str = OURS) -> int:
 
 def _cell(samples: list[Sample], base: list[Sample]) -> str:
     middle, seconds = median(samples), [each.seconds for each in samples]
-    spread = f"±{(max(seconds) - min(seconds)) / 2 / middle:.0%}"
-    return (
-        f"{middle:.3g} s {spread}" if samples is base else f"{middle / median(base):.2f}× {spread}"
-    )
+    spread = f" ±{(max(seconds) - min(seconds)) / 2 / middle:.0%}" * (len(seconds) > 1)
+    return f"{middle:.3g} s{spread}" if samples is base else f"{middle / median(base):.2f}×{spread}"
 
 
 def comparison(found: Samples) -> str:
@@ -47,7 +45,8 @@ def comparison(found: Samples) -> str:
         read, written = max(s.read for s in samples), max(s.files for s in samples)
         times = [_cell(phases[phase], base[phase]) for phase in base]
         rows.append([name, *times, mib(peak(found, name)), f"{read / 1e6:,.1f}", f"{written:,}"])
-    head = ["", *base, "Extra MiB a rank", "MB read", "Files"]
+    rounds = len(next(iter(base.values())))
+    head = [f"{rounds} round{'s' * (rounds > 1)}", *base, "Extra MiB a rank", "MB read", "Files"]
     used = [i for i in range(len(head)) if any(row[i] not in ("0", "0.0") for row in rows)]
     return table([head[i] for i in used], ([row[i] for i in used] for row in rows))
 
@@ -70,8 +69,8 @@ def chart(found: Samples, title: str, phases: Mapping[str, str]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2.9), layout="constrained")
-    colors = ["#1f6feb" if name == OURS else "#9aa4af" for name in found]
+    figure = Figure(figsize=(9, 3.1), layout="constrained")
+    colors = ["#1f6feb" if name.startswith(OURS) else "#9aa4af" for name in found]
     for axes, (phase, label) in zip(
         figure.subplots(1, len(phases), sharey=True), phases.items(), strict=True
     ):

@@ -80,6 +80,7 @@ def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) ->
 def _targets(found: Samples, work: str) -> list[Target]:
     best = {phase: min(ratio(found, phase, name) for name in DCPS) for phase in found[OURS]}
     targets = [("256 MiB a rank", peak(found) <= 256 << 20)]
+    targets.append(("save in 1.15× DCP's", ratio(found, "Save", OURS, "DCP") <= 1.15))
     if work == "small":
         return targets + [(f"{p.lower()} twice as fast as DCP", best[p] >= 2) for p in best]
     targets += [(f"{p.lower()} as fast as DCP's best", best[p] >= 1) for p in best]

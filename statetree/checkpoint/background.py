@@ -6,8 +6,9 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 
 log = logging.getLogger("statetree")
@@ -28,9 +29,34 @@ class Pending(Future[None]):
         return error
 
 
-turn = threading.RLock()  # held from the call of a background save until its thread has started
-_thread: threading.Thread | None = None
+class _Thread(threading.Thread):
+    """Before Python 3.13, a `join` that Ctrl-C interrupts takes the thread for ended ever after."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name="statetree-save", daemon=False)
+        self.ended = threading.Event()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self.ended.set()
+
+
+_turn = threading.RLock()
+_thread: _Thread | None = None
 _future: Pending | None = None
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """Held from the call of a background save until its thread has started."""
+    while True:
+        join()  # not under the lock, which a callback of the last future may want
+        with _turn:
+            if not _running():
+                yield
+                return
 
 
 def start(work: Callable[[], None], what: str) -> Pending:
@@ -49,7 +75,7 @@ def start(work: Callable[[], None], what: str) -> Pending:
             future.set_result(None)
 
     _watch_exit_of(os.getpid())
-    thread = threading.Thread(target=run, name="statetree-save", daemon=False)
+    thread = _Thread(run)
     try:
         thread.start()
     except RuntimeError:  # no more threads are to be had
@@ -62,10 +88,19 @@ def start(work: Callable[[], None], what: str) -> Pending:
     return future
 
 
+def _running() -> _Thread | None:
+    """The thread of the background save, unless it has ended or is this one."""
+    thread = _thread
+    if thread is None or thread is threading.current_thread() or thread.ended.is_set():
+        return None
+    return thread
+
+
 def join() -> None:
     """Wait for the background save, if there is one."""
-    if _thread not in (None, threading.current_thread()):
-        _thread.join()
+    while thread := _running():
+        thread.ended.wait()
+        thread.join()
 
 
 def wait() -> None:
@@ -100,8 +135,8 @@ def _watch_exit_of(pid: int) -> None:
 
 
 def _forget() -> None:
-    global turn, _thread, _future
-    turn, _thread, _future = threading.RLock(), None, None
+    global _turn, _thread, _future
+    _turn, _thread, _future = threading.RLock(), None, None
 
 
 atexit.register(_report_at_exit)

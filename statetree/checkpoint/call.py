@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Self
 
 from ..errors import StateTreeError
+from ..store.drivers import patience
 from ..tree.values import Doc
 from . import failures, heartbeat
 from .exchange import Exchange, polling
@@ -67,12 +68,13 @@ class Call:
         try:
             if error is None or self._over:
                 return
-            if self._alone:
-                self.on_failure(not isinstance(error, TimeoutError))
-            elif isinstance(error, Exception):
-                self._share(error)
-            else:
-                self._walk_out(error)
+            with patience(self.timeout):
+                if self._alone:
+                    self.on_failure(not isinstance(error, TimeoutError))
+                elif isinstance(error, Exception):
+                    self._share(error)
+                else:
+                    self._walk_out(error)
         finally:
             if self._heart:
                 self._heart.stop()
@@ -95,9 +97,10 @@ class Call:
 
         Parts of messages that are equal on several ranks reach `decide` as one object.
         """
-        if self._alone:
-            return decide([list(message)]) if decide else None
-        return self._round(lambda: self._meet({"parts": list(message)}, decide))
+        with patience(self.timeout):
+            if self._alone:
+                return decide([list(message)]) if decide else None
+            return self._round(lambda: self._meet({"parts": list(message)}, decide))
 
     def _round(self, meet: Callable[[], Doc]) -> Doc:
         """The answer in the verdict that `meet` gives. A failure in it ends the call."""

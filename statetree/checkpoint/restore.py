@@ -13,6 +13,7 @@ from ..plan.match import Matcher
 from ..plan.matching import ABSENT, Build
 from ..plan.report import Report
 from ..progress import Progress
+from ..store.drivers import patience
 from ..tree.nodes import Root
 from ..tree.paths import Globs, Selection
 from ..tree.values import Doc
@@ -58,7 +59,7 @@ def restore(
     started, world = time.monotonic(), find_world(group, collective)
     outcome = ""
     try:
-        with Call(world, "restore", timeout) as call:
+        with Call(world, "restore", timeout) as call, patience(timeout):
             require_tree(tree, "restore")
             if isinstance(tree, Root):
                 raise TypeError("restore takes the tree first and the checkpoint second.")

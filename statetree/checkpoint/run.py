@@ -10,6 +10,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from ..arrays import pump
+from ..store.drivers import patience
 from ..store.folder import PathLike, locate
 from ..tree.paths import Globs
 from . import background
@@ -94,7 +95,7 @@ class Run:
             self._schedule.close()
             keeper, self._keeper, self._writing = self._keeper, None, False
             if keeper:
-                with suppress(OSError):
+                with suppress(OSError), patience(self._timeout):
                     keeper.lease.end()
 
     def save(

@@ -15,6 +15,7 @@ from ..errors import StateTreeError
 from ..plan.describe import Description, describe
 from ..progress import Progress
 from ..store import commit, manifest, writer
+from ..store.drivers import patience
 from ..store.folder import Folder, PathLike, locate
 from ..store.manifest import Manifest
 from ..tree import codec
@@ -158,7 +159,9 @@ def _claim(call: Call, request: Request, draft: Manifest) -> tuple[Manifest, Cal
         request.after_commit()
 
     id, generation, mark, url = call.agree((), decide)
-    if not (call.world.leads or commit.sees(folder, mark)):
+    with patience(call.timeout):
+        shared = call.world.leads or commit.sees(folder, mark)
+    if not shared:
         raise StateTreeError(
             f"This rank's {folder} is not the folder that rank {call.world.ranks[0]} sees as "
             f"{url}. All ranks must save to one path, on storage that they share."

@@ -95,7 +95,7 @@ def _without_manifest(folder: Folder, number: int) -> Step | None:
         return None
     if not names or commit.marks(names) or manifest.FILE in names:  # the last: committed just now
         return Step(number, "unfinished")
-    if any(manifest.generation_of(name) is not None for name in names):
+    if commit.has_arrays(folder, names):
         # A save that died would have left its mark, so this was a checkpoint once.
         return Step(number, "damaged", fault=f"{folder} has arrays, but no {manifest.FILE}.")
     return None

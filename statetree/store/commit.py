@@ -13,6 +13,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import count
+from typing import Any
 
 from ..errors import StateTreeError
 from . import manifest as manifests
@@ -21,7 +22,8 @@ from .folder import Damaged, Folder
 from .manifest import folder_name, generation_of
 
 _MARK = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
-_OURS = re.compile(r"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|packs/\d+/(\d+|index))", re.ASCII)
+_PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
+_OURS = re.compile(rf"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|{_PACK.pattern})", re.ASCII)
 _SCRATCH = ".json"  # after a mark's name: the manifest, before it is swapped in
 
 
@@ -187,13 +189,32 @@ def _saved_generations(folder: Folder, names: list[str], stale: dict[str, list[i
 
 
 def _is_our_group(folder: Folder, name: str) -> bool:
+    if "statetree" in _attributes(folder, name):
+        return True
+    if folder.version(f"{name}/{metadata.FILE}") is not None:
+        return False
+    # A copy that was cut short may lack the root's metadata. An array's own says where it belongs.
+    keys = [key.removeprefix(f"{name}/") for key in folder.keys(name)]
+    nodes = [key.rpartition("/")[0] for key in keys if key.endswith(f"/{metadata.FILE}")]
+    for node in sorted(nodes, key=lambda node: -node.count("/"))[:8]:
+        if "statetree" in (said := _attributes(folder, f"{name}/{node}")):
+            return said.get("key") == node
+    return bool(keys) and all(map(_PACK.fullmatch, keys))
+
+
+def _attributes(folder: Folder, node: str) -> dict[str, Any]:
     try:
-        return (
-            "statetree"
-            in json.loads(folder.read(f"{name}/{metadata.FILE}", 1 << 16) or b"")["attributes"]
+        return dict(
+            json.loads(folder.read(f"{node}/{metadata.FILE}", 1 << 16) or b"")["attributes"]
         )
     except (Damaged, LookupError, RecursionError, TypeError, ValueError):
-        return False
+        return {}
+
+
+def has_arrays(folder: Folder, names: Iterable[str]) -> bool:
+    """Whether `names` has a folder of arrays, but for one in which only others' files are left."""
+    found = (folder.keys(name) for name in names if generation_of(name) is not None)
+    return any(not keys or any(map(_OURS.fullmatch, keys)) for keys in found)
 
 
 def _has_our_manifest(folder: Folder) -> bool:

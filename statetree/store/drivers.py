@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from ..arrays.source import Array
 from ..errors import StateTreeError
 
 _user: int | None = None  # the process that first used tensorstore
+_patience: ContextVar[float | None] = ContextVar("patience", default=None)
 
 
 class OutOfRange(OSError):
@@ -75,11 +78,23 @@ def put(store: Any, key: str, data: bytes | Array, doing: str) -> None:
     wait(lambda: chunk.write(data, can_reference_source_data_indefinitely=True), doing)
 
 
+@contextmanager
+def patience(seconds: float) -> Iterator[None]:
+    """Within this block, a request of this thread that takes longer is a TimeoutError."""
+    token = _patience.set(seconds)
+    try:
+        yield
+    finally:
+        _patience.reset(token)
+
+
 def wait(start: Callable[[], Any], doing: str) -> Any:
     """The result of the tensorstore future that `start` gives; OSError if it fails."""
     _check_process()
     try:
-        return start().result()
+        return start().result(timeout=_patience.get())
+    except TimeoutError:
+        raise TimeoutError(f"Could not {doing}: no answer in {_patience.get()} s.") from None
     except NotImplementedError as error:
         raise Unsupported(str(_translated(str(error), doing))) from None
     except (ValueError, IndexError) as error:

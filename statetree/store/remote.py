@@ -14,6 +14,7 @@ from .folder import Damaged, Folder
 
 _RETRIES = 10  # with the delays below, a request is given up after some 40 seconds
 _DELAYS = {"initial_delay": "100ms", "max_delay": "8s"}
+_STALL = "60"  # seconds after which a silent connection is dropped, and its request made again
 
 
 class RemoteFolder(Folder):
@@ -115,6 +116,8 @@ class RemoteFolder(Folder):
 
 def _driver(scheme: str, bucket: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """tensorstore's spec and context. They come from the environment, never from a checkpoint."""
+    # tensorstore has no option for this, and by default waits for ever.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", _STALL)
     if scheme == "gs":
         retries = {"max_retries": _RETRIES, **_DELAYS}
         return {"driver": "gcs", "bucket": bucket}, {"gcs_request_retries": retries}

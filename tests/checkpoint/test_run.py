@@ -194,6 +194,47 @@ def test_a_damaged_step_can_be_saved_again(path, damage):
     assert restored(path) == 2
 
 
+@pytest.mark.parametrize("layout", ["directory", "packed"])
+def test_a_step_whose_copy_was_cut_short_can_be_saved_again(path, layout):
+    saved(path, 1, 2, layout=layout)
+    for name in ("statetree.json", "arrays/zarr.json"):
+        (path / "2" / name).unlink()
+    with pytest.warns(UserWarning, match="step 2"):
+        assert restored(path) == 1
+    saved(path, 2)
+    assert restored(path) == 2
+    assert sorted(os.listdir(path / "2")) == ["arrays.1", "statetree.json"]
+
+
+@pytest.mark.parametrize("layout", ["directory", "packed"])
+def test_checkpoints_under_a_folder_named_arrays_are_no_step(path, layout):
+    st.save(state(7), path / "1/arrays/mine", layout=layout)
+    with pytest.raises(FileExistsError, match="not a checkpoint"):
+        saved(path, 1)
+    st.verify(path / "1/arrays/mine")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stray_file_does_not_make_a_removed_step_look_damaged(path):
+    saved(path, 1)
+    (path / "1/arrays/.DS_Store").write_text("mine")
+    saved(path, 2, keep=1)
+    assert restored(path) == 2
+
+
+def test_a_run_still_waits_for_its_save_after_ctrl_c(path, request):
+    handler = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR2, handler))
+    run, main = st.Run(path), threading.get_ident()
+    with writes_held() as gate:
+        run.save(1, state(1))
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGUSR2)).start()
+            run.wait()
+        threading.Timer(0.1, gate.set).start()
+        assert run.restore(state())["step"] == 1
+
+
 def test_restore_never_falls_back_past_a_mismatch(path):
     saved(path, 1)
     with st.Run(path) as run:

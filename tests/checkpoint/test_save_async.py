@@ -121,6 +121,18 @@ def test_threads_that_save_at_once_take_turns(tmp_path):
     assert all((st.load(tmp_path / str(i))["w"] == i).all() for i in range(8))
 
 
+def test_a_callback_may_save_while_the_next_save_waits(tmp_path):
+    def work(rank):
+        with writes_held() as gate:
+            first = st.save_async({"a": 1}, tmp_path / "a")
+            first.add_done_callback(lambda _: st.save_async({"b": 2}, tmp_path / "b"))
+            threading.Timer(0.1, gate.set).start()
+            st.save_async({"c": 3}, tmp_path / "c").result()
+
+    on_ranks(1, work, group=False, timeout=60)
+    assert [st.load(tmp_path / name)[name] for name in "abc"] == [1, 2, 3]
+
+
 def test_what_cannot_be_saved_raises_at_the_call(path):
     with pytest.raises(TypeError, match="x is a object"):
         st.save_async({"x": object()}, path)

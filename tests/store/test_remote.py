@@ -159,6 +159,20 @@ def test_a_server_that_is_down_or_lacks_the_bucket_or_refuses_the_key_says_so(s3
             st.open(s3_url)
 
 
+def test_a_server_that_never_answers_is_a_timeout(s3_url, proxy):
+    st.save({"step": 1}, s3_url, timeout=float("inf"))
+    proxy.delay = 30
+    for call in (
+        lambda: st.save({"step": 2}, s3_url, overwrite=True, timeout=0.2),
+        lambda: st.save_async({"step": 2}, s3_url, overwrite=True, timeout=0.2).result(),
+        lambda: st.restore({"step": 0}, s3_url, timeout=0.2),
+        lambda: st.Run(s3_url, timeout=0.2).restore({"step": 0}),
+    ):
+        with pytest.raises(TimeoutError, match=f"{s3_url}.*no answer"):
+            call()
+    assert "TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS" in os.environ
+
+
 def test_a_store_without_conditional_writes_still_commits(s3_url, proxy):
     proxy.fault = lambda r: 501 if {"if-match", "if-none-match"} & r.headers.keys() else None
     st.save(whole(0), s3_url, layout="packed")

@@ -1,5 +1,6 @@
 site_name: statetree
 theme: readthedocs
+exclude_docs: "*.py"
 nav:
   - Start: index.md
   - concepts.md
@@ -22,7 +23,10 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
+          paths: [.]
           options:
             show_root_heading: true
             show_source: false
             heading_level: 3
+            extensions: [docs/doctests.py]
+            merge_init_into_class: true

@@ -53,5 +53,5 @@ def test_the_public_surface_is_the_released_one():
 def test_there_are_at_most_30_names_and_the_reference_has_them_all():
     assert len(st.__all__) <= 30
     page = (Path(__file__).parent.parent / "docs/api.md").read_text().splitlines()
-    names = [*st.__all__, *(f"bridges.{name}" for name in BRIDGES)]
-    assert [name for name in names if f"::: statetree.{name}" not in page] == []
+    names = [f"statetree.{name}" for name in st.__all__] + [f"bridges.{name}" for name in BRIDGES]
+    assert [name for name in names if f"::: {name}" not in page] == []

@@ -4,6 +4,7 @@
 parameter's dtype and garbles strings.
 """
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any
 
@@ -31,7 +32,7 @@ def open_optimizer(
     """`optimizer` by parameter name; as an object, if its state is not where PyTorch keeps it."""
     live = live or Optimizer
     state = getattr(optimizer, "state", None)
-    inner = [value for value in vars(optimizer).values() if isinstance(value, TorchOptimizer)]
+    inner = _inner(optimizer).values()
     extra = {}
     if type(optimizer).state_dict is not TorchOptimizer.state_dict:
         own = optimizer.state_dict()
@@ -45,6 +46,10 @@ def open_optimizer(
     return live(optimizer, owners, extra)
 
 
+def _inner(optimizer: TorchOptimizer) -> dict[str, TorchOptimizer]:
+    return {k: value for k, value in vars(optimizer).items() if isinstance(value, TorchOptimizer)}
+
+
 class Optimizer(LiveOptimizer):
     """`extra` holds the keys that a subclass adds to its state dict."""
 
@@ -53,7 +58,13 @@ class Optimizer(LiveOptimizer):
     ) -> None:
         self.optimizer, self.extra = optimizer, dict(extra or {})
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if any(map(torch.nn.parameter.is_lazy, parameters)):
+            raise TypeError(
+                f"This {type(optimizer).__name__} has parameters of a lazy module, which have no "
+                "shape yet. Run a forward pass first, or restore the model alone first."
+            )
         self.named, prefixes = name_parameters(parameters, owners())
+        self.has_model = any(isinstance(owner, ModelState) for _, owner in owners())
         self.places: dict[Hashable, tuple[Any, Named, dict[str, Any]]] = {}
         self.groups = [self._slots(group) for group in optimizer.param_groups]
         entries, notes = {}, {}
@@ -69,6 +80,9 @@ class Optimizer(LiveOptimizer):
         parts = {"state": Group(entries, notes=notes), "param_groups": groups}
         if other := _other_state(optimizer, self.named.keys()):
             parts["other"] = other
+        # SAM and its like step through an optimizer whose state their own state dict leaves out.
+        if inner := {k: o for k, o in _inner(optimizer).items() if o.state is not optimizer.state}:
+            parts["inner"] = inner
         meta = _describe(optimizer, self.named.keys(), owners()) | {"owners": prefixes}
         self.state = OptimizerState(parts | self.extra, meta)
 
@@ -121,10 +135,25 @@ class Optimizer(LiveOptimizer):
         return lowbit.new_moment(self.optimizer, _with_data(parameter), key[0])
 
     def put(self, state: OptimizerState) -> TorchOptimizer:
-        optimizer = self.optimizer
-        if self.extra:
+        optimizer, entries = self.optimizer, self.by_parameter(state["state"])
+        self._set(state, entries)
+        if self.extra or type(optimizer).load_state_dict is not TorchOptimizer.load_state_dict:
+            # A subclass's own loading code sees the saved state; then what that cast is set anew.
             extra = {key: state[key] for key in self.extra}
             optimizer.load_state_dict(optimizer.state_dict() | extra)
+            self._set(state, entries)
+        unnamed = (place[0] for name, place in self.places.items() if type(name) is int)
+        if self.has_model and any(local_tensor(parameter).is_meta for parameter in unnamed):
+            warnings.warn(
+                f"This {type(optimizer).__name__} has meta parameters that are not the model's, so "
+                "it will not train them. to_empty makes new ones: leave that call out, or build "
+                "the optimizer after it.",
+                stacklevel=2,
+            )
+        return optimizer
+
+    def _set(self, state: OptimizerState, entries: Mapping[Any, dict[Any, Any]]) -> None:
+        optimizer = self.optimizer
         groups, live = optimizer.param_groups, optimizer.state
         other_class = state.meta.get("class") != type(optimizer).__name__
         for group, saved in zip(groups, state["param_groups"], strict=True):
@@ -132,13 +161,12 @@ class Optimizer(LiveOptimizer):
             if "lr" in group and (other_class or lowbit.is_low_bit_optimizer(optimizer)):
                 options["lr"] = _as_type_of(group["lr"], options["lr"])
             group.update(options)
-        entries = self.by_parameter(state["state"])
         live.clear()
-        live.update(entries | dict(state.get("other", {})))
+        live.update({key: dict(entry) for key, entry in entries.items()})
+        live.update(state.get("other", {}))
         # The optimizer's own upgrades, such as an old int `step`, live in __setstate__.
         optimizer.__setstate__({"state": live, "param_groups": groups})
         _place_steps(optimizer)
-        return optimizer
 
 
 def _describe(

@@ -375,9 +375,58 @@ class Around(optim.Optimizer):
         self.inner.load_state_dict(state)
 
 
-@pytest.mark.parametrize("kind", [Counting, Around])
-def test_an_optimizer_with_a_state_dict_of_its_own_resumes(kind, path):
+class Deriving(optim.Adam):
+    """Works out an attribute from what it has loaded."""
+
+    steps = 0
+
+    def step(self, closure):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.1 / self.steps
+        return super().step(closure)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.steps = max((int(entry["step"]) for entry in self.state.values()), default=0)
+
+
+class Hiding(optim.Optimizer):
+    """Steps through an optimizer that its state dict leaves out, as SAM does."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {})
+        self.base = optim.Adam(self.param_groups, lr)
+        self.param_groups = self.base.param_groups
+
+    def step(self, closure):
+        return self.base.step(closure)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.base.param_groups = self.param_groups
+
+
+@pytest.mark.parametrize("kind", [Counting, Around, Deriving, Hiding])
+def test_an_optimizer_with_state_or_loading_code_of_its_own_resumes(kind, path):
     assert_resumes(with_optimizer(kind), path)
+
+
+def test_an_optimizer_that_to_empty_has_cut_off_from_its_model_is_warned_of(path):
+    st.save(trained(plain), path)
+    with torch.device("meta"):
+        state = plain()
+    state["model"].to_empty(device="cpu")
+    with pytest.warns(UserWarning, match="will not train them"):
+        st.restore(state, path)
+
+
+def test_an_optimizer_over_a_lazy_module_says_what_to_do_first(path):
+    st.save(adam(nn.Linear(3, 2)), path)
+    state = adam(nn.LazyLinear(2))
+    with pytest.raises(TypeError, match="restore the model alone first"):
+        st.restore(state, path)
+    st.restore(state["model"], st.open(path)["model"])
+    st.restore(state, path)
 
 
 def test_one_step_tensor_in_the_source_becomes_one_for_each_parameter():

@@ -16,7 +16,7 @@ from .checkpoint.open import Checkpoint, open
 from .checkpoint.save import save
 from .checkpoint.steps import Step, survey
 from .errors import CorruptError, StateTreeError
-from .sharding.dtypes import as_dtype, dtype_name, is_float
+from .sharding.dtypes import DType, as_dtype, dtype_name, is_float
 from .store import manifest
 from .store.folder import locate
 from .tree.functions import require_used
@@ -48,6 +48,9 @@ class Format(StrEnum):
     safetensors = "safetensors"
     torch = "torch"
     dcp = "dcp"
+
+
+_SUFFIXES = {".safetensors": Format.safetensors, ".pt": Format.torch, ".pth": Format.torch}
 
 
 class Layout(StrEnum):
@@ -166,6 +169,7 @@ def stats(
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint or a run folder.")],
     b: Annotated[str | None, typer.Argument(metavar="B", help="Another one.")] = None,
+    globs: Globs = None,
     only: Only = None,
     skip: Skip = None,
     rtol: Annotated[float, typer.Option(help="Relative tolerance.")] = 0.0,
@@ -185,7 +189,7 @@ def diff(
         sides = _open(a, steps[-2]), _open(a, steps[-1])
     else:
         sides = _open(a, None), _open(b, None)
-    found = diff(*sides, only or None, skip=skip, rtol=rtol, atol=atol)
+    found = diff(*sides, _joined(globs, only), skip=skip, rtol=rtol, atol=atol)
     say_table(found, json, csv)
     raise typer.Exit(FAULTY if found else FINE)
 
@@ -219,7 +223,9 @@ def convert(
         list[str], typer.Argument(metavar="SRC", help="A checkpoint, a run, or rank files.")
     ],
     destination: Annotated[str, typer.Argument(metavar="DST", help="Where to write.")],
-    to: Annotated[Format, typer.Option(help="The format to write.")] = Format.statetree,
+    to: Annotated[
+        Format | None, typer.Option(help="The format; else by DST's suffix, or statetree.")
+    ] = None,
     only: Only = None,
     skip: Skip = None,
     dtype: Annotated[str | None, typer.Option(help="Cast floats, such as to bfloat16.")] = None,
@@ -230,12 +236,16 @@ def convert(
     json: Json = False,
 ) -> None:
     """Copy a checkpoint: in part, in another dtype, in another layout or in another format."""
+    to = to or _SUFFIXES.get(os.path.splitext(destination)[1], Format.statetree)
     if to is not Format.statetree and layout is not Layout.auto:
         raise ValueError(f"--layout is for statetree's own format, not for {to}.")
     checkpoint = _open(sources[0], step) if len(sources) == 1 else open(sources)
     part = tree.select(checkpoint, only or None, skip=skip) if only or skip else checkpoint
+    is_narrow = dtype is not None and dtype_name(_float(dtype)).startswith(("float16", "float8"))
+    if is_narrow and to is not Format.safetensors and _has_moments(part):
+        complain("warning", f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
     if to is Format.statetree:
-        part = part if dtype is None else _cast(part, dtype)
+        part = part if dtype is None else _cast(part, _float(dtype))
         save(
             part,
             destination,
@@ -332,6 +342,8 @@ def _leaf_row(path: str, leaf: Any) -> dict[str, Any]:
 
 
 def _show_values(arrays: list[tuple[str, LazyArray]], index: str | None, as_json: bool) -> None:
+    if not arrays:
+        raise ValueError("--index is for arrays, and none is chosen.")
     rows = []
     for path, leaf in arrays:
         key = index or "..."
@@ -376,14 +388,22 @@ def _verified(path: str, fault: str) -> dict[str, Any]:
     return {"path": path, "ok": True, "damaged": [], "error": None}
 
 
-def _cast(source: Any, name: str) -> Any:
-    """Floats in another dtype. Single numbers keep theirs: bfloat16 would round a step count."""
+def _float(name: str) -> DType:
     try:
         dtype = as_dtype(name)
     except TypeError:
         dtype = np.dtype(bool)
     if not is_float(dtype):
         raise ValueError(f"--dtype is a float type such as bfloat16 or float32, got {name!r}.")
+    return dtype
+
+
+def _has_moments(source: Any) -> bool:
+    return any(path[-1:] == ("exp_avg_sq",) for path, _ in walk(source))
+
+
+def _cast(source: Any, dtype: DType) -> Any:
+    """Floats in another dtype. Single numbers keep theirs: bfloat16 would round a step count."""
     models = (node for _, node in walk(source, lambda node: isinstance(node, ModelState)))
     weights = {id(x) for node in models if isinstance(node, ModelState) for x in node.values()}
 

@@ -211,3 +211,26 @@ def test_a_checkpoint_from_torch_is_inspected_and_edited_without_importing_torch
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_convert_takes_the_format_from_the_suffix_unless_told(run, shell):
+    for name, to in (("a.safetensors", "safetensors"), ("a.pt", "torch"), ("a.ckpt", "statetree")):
+        assert shell(f"convert run {name} --only model --json")["format"] == to
+    assert shell("convert run b.pt --to statetree --json")["format"] == "statetree"
+
+
+def test_convert_warns_of_a_dtype_that_loses_adams_moments(path, shell):
+    st.save({"w": W, "state": {"exp_avg_sq": W / 1e12}}, path)
+    assert "moments to 0" in shell(f"convert {path} {path}1 --dtype float16")
+    assert not shell(f"convert {path} {path}2 --dtype bfloat16")
+    assert not shell(f"convert {path} {path}3 --dtype float16 --only w")
+
+
+def test_none_is_listed_and_takes_no_index(path, shell):
+    st.save({"w": W, "best": None}, path)
+    assert shell(f"ls {path} best").split()[-2:] == ["best", "None"]
+    assert "for arrays" in shell(f"show {path} best --index 0", 2)
+
+
+def test_diff_takes_globs_as_the_other_commands_do(run, shell):
+    assert [row["path"] for row in shell("diff run/1 run/2 step --json", 1)] == ["step"]

@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
+import numpy as np
+
 from statetree.arrays.held import as_source, has_data, identity, is_array
 from statetree.arrays.source import Array, Source, copy
 from statetree.progress import Progress
 from statetree.sharding.box import Box
-from statetree.sharding.dtypes import DType, is_float
+from statetree.sharding.dtypes import DType, dtype_name, is_float
 from statetree.sharding.ranks import ByRank, PerRank
 from statetree.sharding.spec import Spec
 from statetree.tree import codec
@@ -23,8 +25,9 @@ from statetree.tree.states import Group, ModelState, ObjectState, OptimizerState
 
 from . import dcp, safetensors, staging, torch_save
 
-# Where trainers keep the model: statetree's and DCP's habit, Lightning's, and Composer's.
-_MODEL_PATHS = ("model",), ("state_dict",), ("state", "model")
+# Where trainers keep the model: our habit, Lightning's, Composer's, and PyTorch's two tutorials'.
+_MODEL_PATHS = "model", "state_dict", "state/model", "model_state_dict", "app/model"
+_WRAPPED = re.compile(r"module\.|(.+\.)?_orig_mod\.")
 _HUB_FILES = re.compile(r"(\w+_)?config\.json|tokenizer.*")
 
 
@@ -56,6 +59,12 @@ def write(
         for note, paths in notes.items():
             warnings.warn(f"{note}: {_some(map(shown, paths))}.", stacklevel=3)
         fill(out, progress.advance)
+        if overflowed := [shown(cast.path) for cast in plain.casts if cast.overflowed]:
+            warnings.warn(
+                f"Values too large for {dtype} became infinite or NaN in: {_some(overflowed)}. "
+                "bfloat16 has the range of float32.",
+                stacklevel=3,
+            )
 
 
 def _some(names: Iterable[str]) -> str:
@@ -64,11 +73,14 @@ def _some(names: Iterable[str]) -> str:
 
 
 class _Cast(Source):
-    def __init__(self, source: Source, dtype: DType) -> None:
+    def __init__(self, source: Source, dtype: DType, path: Path) -> None:
         self.spec, self._source = Spec(source.spec.shape, dtype), source
+        self.path, self.overflowed = path, False
 
     def read(self, box: Box, into: Array) -> None:
-        copy(into, self._source.take(box))
+        copy(into, values := self._source.take(box))
+        if dtype_name(into.dtype) != "bfloat16" and not (finite := np.isfinite(into)).all():
+            self.overflowed |= bool(np.isfinite(values[~finite]).any())
 
 
 class _Plain:
@@ -77,6 +89,7 @@ class _Plain:
     def __init__(self, dtype: DType | None, notes: dict[str, list[Path]]) -> None:
         self._dtype, self._notes = dtype, notes
         self._sources: dict[Hashable, Source] = {}
+        self.casts: list[_Cast] = []
 
     def __call__(self, node: Any, path: Path = (), above: tuple[int, ...] = ()) -> Any:
         node = unwrap(node)
@@ -117,7 +130,7 @@ class _Plain:
                 )
             # A step count would not survive in 16 bits, and single numbers take no room.
             if self._dtype is not None and is_float(spec.dtype) and spec.shape:
-                source = _Cast(source, self._dtype)
+                self.casts.append(source := _Cast(source, self._dtype, path))
             self._sources[key] = source
         return self._sources[key]
 
@@ -157,6 +170,9 @@ def _named_arrays(tree: Any, plain: _Plain, notes: dict[str, list[Path]]) -> dic
                 arrays[name] = leaf
     if not arrays or "" in arrays:
         raise ValueError("safetensors holds arrays by name, and the source has no named array.")
+    if not isinstance(node, ModelState) and all(map(_WRAPPED.match, arrays)):
+        note = "from_pretrained will not know names with a wrapper's prefix (see tree.rename)"
+        notes[note] = list(paths.values())[:1]
     if left_out:
         what = f"only the model at {text(root)}" if root else "only arrays"
         notes[f"The safetensors hold {what}, and leave out"] = left_out
@@ -164,7 +180,7 @@ def _named_arrays(tree: Any, plain: _Plain, notes: dict[str, list[Path]]) -> dic
 
 
 def _model_in(tree: Any) -> tuple[Path, Any]:
-    for path in _MODEL_PATHS:
+    for path in (tuple(written.split("/")) for written in _MODEL_PATHS):
         node = unwrap(tree)
         for key in path:
             node = (children(node) or {}).get(key)

@@ -154,4 +154,4 @@ def _as_pickled(node: Any) -> Any:
     # torch.load takes neither of these unless it is told to run any pickle.
     if type(node) is defaultdict:
         return dict(node)
-    return node.item() if isinstance(node, np.number | np.bool_) else node
+    return node.item() if isinstance(node, np.number | np.bool_ | np.str_) else node

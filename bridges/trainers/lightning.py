@@ -116,6 +116,7 @@ class Checkpointing(_Strategy):
             return super().load_optimizer_state_dict(checkpoint)
         if saved := checkpoint[_OPTIMIZERS]:  # a hook empties the list to start them afresh
             tree = {_MODEL: self.model, _OPTIMIZERS: list(self.optimizers)}
+            saved = [_unpruned(state, checkpoint[_MODEL]) for state in saved]
             self._restore(tree, {_OPTIMIZERS: saved}, only=_OPTIMIZERS)
 
     def _restore(self, tree: Any, source: Any, **options: Any) -> None:
@@ -191,6 +192,14 @@ def _open(path: PathLike) -> Any:
             "statetree.restore(model, statetree.open(path)[key])."
         )
     return saved
+
+
+def _unpruned(optimizer: Any, weights: Mapping[str, Any]) -> Any:
+    """`ModelPruning` saves as `weight` the parameter that the optimizer knows as `weight_orig`."""
+    pruned = (name for group in optimizer.get("param_groups", ()) for name in group["params"])
+    names = {n: str(n).removesuffix("_orig") for n in pruned if n not in weights}
+    names = {old: new for old, new in names.items() if new in weights}
+    return st.tree.rename(optimizer, names) if names else optimizer
 
 
 def _fit_loop(checkpoint: Any) -> Any:

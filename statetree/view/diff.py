@@ -10,7 +10,6 @@ import numpy as np
 
 from ..arrays.held import identity, is_array
 from ..arrays.source import Array, Source
-from ..checkpoint.open import resolve
 from ..checkpoint.world import find_world
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank, PerRank
@@ -20,7 +19,7 @@ from ..tree.opaque import Opaque
 from ..tree.outline import describe
 from ..tree.paths import Globs, Path, Selection, shown, text
 from ..tree.values import Unstorable, dumps, encode_value
-from .scan import Pass, ratio, readable, real, regions, scan, squares, strips
+from .scan import Pass, as_tree, ratio, readable, real, regions, scan, squares, strips
 from .table import Record, Table
 
 _ABSENT: Any = object()
@@ -82,7 +81,7 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"Tolerances cannot be negative, got rtol={rtol} and atol={atol}.")
     selection, compare = Selection(only, skip), partial(_gap, rtol, atol)
-    trees = resolve(a), resolve(b)
+    trees = as_tree(a), as_tree(b)
     live = not all(isinstance(tree, Root) for tree in trees)
     pairs = [pair for pair in _pairs(*trees, live) if pair[0] in selection]
     require_used(selection)

@@ -10,17 +10,17 @@ import numpy as np
 from .. import registry
 from ..arrays.held import is_array
 from ..arrays.source import Array, Source
+from ..checkpoint.run import Run
 from ..sharding.box import Box
 from ..tree.nodes import unwrap
 from ..tree.outline import printable
 from ..tree.paths import Globs
+from .history import measured
 from .scan import Pass, readable, real, scan
 from .stats import Summary, merged, summarize
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from ..checkpoint.run import Run
 
 __all__ = ["heatmap", "histogram", "norms"]
 
@@ -35,8 +35,8 @@ def histogram(leaf: Any, bins: int = 100, *, log: bool = True, ax: "Axes | None"
     Counts are on a logarithmic axis unless `log=False`, so that a lone outlier shows.
     """
     source = _source(leaf)
-    if bins < 1:
-        raise ValueError(f"bins must be at least 1, got {bins}.")
+    if not isinstance(bins, int | np.integer) or bins < 1:
+        raise ValueError(f"bins is a count of at least 1, got {bins!r}.")
     ax = _axes(ax)
     summary = merged(scan("Measuring", [Pass([source], summarize)])[0])
     low, high = (float(summary.low), float(summary.high)) if summary.finite else (0.0, 0.0)
@@ -81,12 +81,13 @@ def heatmap(leaf: Any, size: int = 256, *, ax: "Axes | None" = None) -> "Axes":
         if 0 < marked.sum() <= _RINGS:
             y, x = ((np.argwhere(marked) + 0.5) * (rows, columns) / image.shape).T
             ax.scatter(x, y, s=90, facecolors="none", edgecolors=colour, clip_on=False)
+    ax.locator_params(integer=True)
     ax.set_title(_title(source, summary))
     return ax
 
 
 def norms(
-    run: "Run | str | os.PathLike[str]",
+    run: Run | str | os.PathLike[str],
     only: Globs = None,
     stat: str = "norm",
     *,
@@ -99,11 +100,11 @@ def norms(
     If `relative`, a row is divided by its first value that is not 0, so that layers of different
     sizes share one scale. A cell is green where the array holds a NaN or an infinity.
     """
-    from ..checkpoint.run import Run
-    from .history import measured
-
+    run = run if isinstance(run, Run) else Run(run, collective=False)
+    if not run.steps():
+        raise ValueError(f"{run!r} has no steps to draw. Name the folder that holds them.")
     is_ours, ax = ax is None, _axes(ax)
-    rows = measured(run if isinstance(run, Run) else Run(run, collective=False), only, stat, skip)
+    rows = measured(run, only, stat, skip)
     if not rows:
         raise ValueError(f"The run has no array with a {stat} to draw.")
     paths, steps = (

@@ -12,6 +12,8 @@ from ..arrays import pump
 from ..arrays.held import Held, as_source, has_data
 from ..arrays.pump import Job
 from ..arrays.source import Array, Source
+from ..checkpoint.open import resolve
+from ..checkpoint.run import Run
 from ..progress import Progress
 from ..sharding.box import Box, blocks, cells
 from ..tree.paths import Path, shown
@@ -28,6 +30,12 @@ class Pass(NamedTuple):
 
     sources: Sequence[Source]
     function: Callable[..., Any]
+
+
+def as_tree(source: Any) -> Any:
+    if isinstance(source, Run):
+        raise TypeError(f"{source!r} has many checkpoints. Pass one, such as run.open(run.latest).")
+    return resolve(source)
 
 
 def readable(array: Any, path: Path) -> Source:

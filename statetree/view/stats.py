@@ -10,7 +10,6 @@ import numpy as np
 
 from ..arrays.held import identity, is_array
 from ..arrays.source import Array
-from ..checkpoint.open import resolve
 from ..sharding.box import Box
 from ..sharding.dtypes import dtype_name, is_float
 from ..sharding.ranks import ByRank
@@ -18,7 +17,7 @@ from ..tree.functions import require_used
 from ..tree.names import groups, is_optimizer, links
 from ..tree.nodes import children, walk
 from ..tree.paths import Globs, Path, Selection, text
-from .scan import Pass, ratio, readable, real, scan, squares, strips, total
+from .scan import Pass, as_tree, ratio, readable, real, scan, squares, strips, total
 from .table import Record, Table
 
 STATISTICS = ("min", "max", "mean", "std", "norm", "zeros", "nans", "infs", "update")
@@ -71,7 +70,7 @@ def stats(source: Any, only: Globs = None, *, skip: Globs = None) -> Table:
     For a weight whose optimizer keeps `exp_avg` and `exp_avg_sq`, `update` is the norm of Adam's
     last step, without weight decay, over the norm of the weight. Otherwise it is None.
     """
-    tree, selection = resolve(source), Selection(only, skip)
+    tree, selection = as_tree(source), Selection(only, skip)
     chosen = [(path, leaf) for path, leaf in leaves(tree) if path in selection]
     require_used(selection)
     rows = measure([(path, leaf) for path, leaf in chosen if is_array(leaf)], tree)
@@ -83,8 +82,9 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     for inner, leaf in walk(tree, lambda node: isinstance(node, ByRank), path):
         if isinstance(leaf, ByRank):
             for rank, value in enumerate(leaf):
-                yield from leaves(value, (*inner, rank) if len(leaf) > 1 else inner)
-        elif leaf is not None:
+                if leaf.which[rank] is not None:
+                    yield from leaves(value, (*inner, rank) if len(leaf) > 1 else inner)
+        else:
             yield inner, leaf
 
 

@@ -137,7 +137,8 @@ class Table(Sequence[Record]):
             return f"<tr>{''.join(cells)}</tr>"
 
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore">{_STYLE}<table class="st-table">'
+            '<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">'
+            f'{_STYLE}<table class="st-table">'
             f"<caption>{escape(self._caption())}</caption>"
             f"<thead>{line('th', head) if body else ''}</thead>"
             f"<tbody>{''.join(line('td', row) for row in body)}</tbody></table>{more}</div>"

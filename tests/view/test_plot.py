@@ -82,3 +82,10 @@ def test_norms_puts_layers_down_and_steps_across(path, ax):
 def test_a_tree_in_place_of_an_array_is_refused():
     with pytest.raises(TypeError, match="Expected one array"):
         st.plot.histogram({"w": np.ones(2)})
+
+
+def test_a_folder_without_steps_and_bin_edges_are_refused_plainly(path, ax):
+    with pytest.raises(ValueError, match="no steps"):
+        st.plot.norms(path, ax=ax)
+    with pytest.raises(ValueError, match="bins is a count"):
+        st.plot.histogram(np.ones(3), bins=np.arange(3), ax=ax)

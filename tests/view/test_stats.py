@@ -131,3 +131,10 @@ def test_sharded_and_per_rank_state_is_measured_and_compared_whatever_its_shardi
         assert (table["own/0"]["max"], table["own/1"]["max"]) == (0, 1)
     assert st.diff(tmp_path / "rows", tmp_path / "flat").column("path") == ["loss/1"]
     assert "boxes on 2 ranks" in repr(st.open(tmp_path / "rows"))
+
+
+def test_a_run_is_not_taken_for_a_tree_without_arrays(path):
+    run = st.Run(path)
+    for call in (lambda: st.stats(run), lambda: st.diff(run, run)):
+        with pytest.raises(TypeError, match=r"run\.open"):
+            call()

@@ -219,3 +219,24 @@ def test_every_format_is_read_from_s3_and_none_is_exported_there(s3, s3_url, tmp
         st.open(f"{s3_url}/dcp")
     with pytest.raises(ValueError, match="local path"):
         st.export(tree, f"{s3_url}/out", "torch")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_cast_that_overflows_names_the_array(path, dtype):
+    tree = {"mask": np.array([1, -np.inf], "float32"), "large": np.array([1, 1e6], "float32")}
+    with pytest.warns(UserWarning, match=f"too large for {dtype} .* in: large\\."):
+        st.export(tree, path, to="torch", dtype=dtype)
+
+
+@pytest.mark.filterwarnings("ignore:The safetensors hold only")
+def test_the_model_is_found_where_pytorchs_tutorials_put_it(tmp_path):
+    model, file = {"fc.weight": torch.ones(2)}, tmp_path / "a.safetensors"
+    for tree in ({"model_state_dict": model}, {"app": {"model": model}}):
+        st.export(tree | {"loss": torch.ones(())}, file, to="safetensors", overwrite=True)
+        assert list(load_file(file)) == ["fc.weight"]
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod."])
+def test_safetensors_with_a_wrappers_prefix_come_with_a_warning(path, prefix):
+    with pytest.warns(UserWarning, match="wrapper's prefix"):
+        st.export({f"{prefix}fc.weight": torch.ones(2)}, path, to="safetensors")

@@ -315,3 +315,15 @@ def test_the_scaler_resumes_and_the_tuner_puts_the_model_back(launch):
         assert_trained(task.outputs(model), 0)
 
     launch(1, run)
+
+
+def test_a_run_with_model_pruning_resumes_with_its_moments(launch, tmp_path):
+    def run(r):
+        for epochs in (1, 2):
+            prune = r.L.pytorch.callbacks.ModelPruning("l1_unstructured", amount=0.1)
+            keep = r.ModelCheckpoint("run", save_last=True)
+            r.fit("single", epochs, LAST if epochs > 1 else None, callbacks=[prune, keep])
+
+    launch(1, run)
+    state = st.open(tmp_path / LAST)["optimizer_states"][0]["state"]
+    assert {entry["step"].item() for entry in state.values()} == {6}

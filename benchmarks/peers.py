@@ -67,7 +67,8 @@ def _raw_s3(parts: list[Any], path: str, write: bool, size: int = 16 << 20) -> N
     bucket, _, prefix = path.removeprefix("s3://").partition("/")
     spec = {"driver": "s3", "bucket": bucket, "path": f"{prefix}/{dist.get_rank()}/"}
     spec |= {"endpoint": os.environ["AWS_ENDPOINT_URL"], "aws_region": os.environ["AWS_REGION"]}
-    store = tensorstore.KvStore.open(spec).result()
+    context = tensorstore.Context({"aws_credentials": {"type": "environment"}})
+    store = tensorstore.KvStore.open(spec, context=context).result()
     objects: list[list[Any]] = [[]]
     used = 0
     for piece in (part[at : at + size] for part in parts for at in range(0, len(part), size)):

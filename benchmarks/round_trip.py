@@ -70,6 +70,9 @@ def _contenders(work: str, ranks: int, place: str) -> list[str]:
 
 
 def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) -> Samples:
+    tiny = build({"w": (8, 8)})
+    for name in names:  # imports and first connections are not measured
+        trial(PEERS[name](tiny), [local(tiny["w"])], root)
     state = build(WORK[work]())
     tensors = [local(tensor) for tensor in state.values()]
     warm = work != "large"  # the state and its files do not fit in memory together

@@ -13,7 +13,6 @@ from ..arrays.held import Held, as_source, has_data
 from ..arrays.pump import Job
 from ..arrays.source import Array, Source
 from ..checkpoint.open import resolve
-from ..checkpoint.run import Run
 from ..progress import Progress
 from ..sharding.box import Box, blocks, cells
 from ..tree.paths import Path, shown
@@ -33,6 +32,8 @@ class Pass(NamedTuple):
 
 
 def as_tree(source: Any) -> Any:
+    from ..checkpoint.run import Run  # here, so that `statetree ls` starts without it
+
     if isinstance(source, Run):
         raise TypeError(f"{source!r} has many checkpoints. Pass one, such as run.open(run.latest).")
     return resolve(source)

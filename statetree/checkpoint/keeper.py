@@ -96,11 +96,6 @@ _leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_leases.clear)
 
 
-def address(folder: Folder) -> str:
-    """A path to `folder` that holds wherever the process goes."""
-    return folder.root if isinstance(folder, LocalFolder) else folder.url
-
-
 class Keeper:
     """Takes the folder for this job, or raises FileExistsError."""
 
@@ -111,7 +106,7 @@ class Keeper:
         self._known: Known = {}
         self._swept: set[int] = set()
         self._saves = 0
-        self.lease = _leases.setdefault(address(folder), Lease(folder))
+        self.lease = _leases.setdefault(folder.address, Lease(folder))
         self.lease.hold()
         self._numbers = numbers_in(folder)
 
@@ -155,7 +150,7 @@ class Keeper:
     def _child(self, step: Step) -> Folder | None:
         """The step's folder, unless it is a link to a checkpoint that lives elsewhere."""
         child = self._folder.child(str(step.number))
-        return child if address(child) == f"{address(self._folder)}/{step.number}" else None
+        return child if child.address == f"{self._folder.address}/{step.number}" else None
 
     def _remove(self, step: Step, progress: Callable[[], None]) -> None:
         if child := self._child(step):

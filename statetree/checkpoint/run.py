@@ -10,13 +10,15 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from ..arrays import pump
+from ..errors import StateTreeError
+from ..store import manifest
 from ..store.drivers import patience
 from ..store.folder import PathLike, locate
 from ..tree.paths import Globs
 from . import background
 from .call import Call, check_timeout
 from .capture import require_tree
-from .keeper import Keeper, Retention, address
+from .keeper import Keeper, Retention
 from .open import Checkpoint, open
 from .restore import restore
 from .resume import resume
@@ -200,7 +202,7 @@ class Run:
 
         if step is not None:
             return restore_step(self._require(step, self._survey_together()))
-        where = address(self._folder)
+        where = self._folder.address
         return resume(tree, where, strict, self._survey_together, restore_step, self._damaged)
 
     @property
@@ -209,7 +211,7 @@ class Run:
 
     def path(self, step: int) -> str:
         """Where the checkpoint of `step` lies, or would lie."""
-        return f"{address(self._folder)}/{_step(step)}"
+        return f"{self._folder.address}/{_step(step)}"
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in ascending order.
@@ -273,9 +275,18 @@ class Run:
         return [step for step in self._survey() if step.state == "whole"]
 
     def _survey_together(self) -> list[Step]:
+        def look(_: object) -> list[tuple[Any, ...]]:
+            steps = self._survey()
+            if not steps and self._folder.version(manifest.FILE) is not None:
+                raise StateTreeError(
+                    f"{self.dir} is a checkpoint; a run is a folder of checkpoints. Pass it to "
+                    "statetree.restore, or give Run the folder above it."
+                )
+            return [astuple(step) for step in steps]
+
         background.join()
         with Call(self._world(), "Run.restore", self._timeout) as call:
-            found = call.agree((), lambda _: [astuple(step) for step in self._survey()])
+            found = call.agree((), look)
         return [Step(*fields) for fields in found]
 
     def _require(self, step: int, steps: list[Step]) -> int:

@@ -93,6 +93,10 @@ def _handle(
     schedule = owner()
     if schedule and os.getpid() == pid:
         schedule.hear_signal()
+        while isinstance(before, partial) and before.func is _handle:  # the process's other runs
+            owner, _, before = before.args
+            if schedule := owner():
+                schedule.hear_signal()
     elif not schedule or number != signal.SIGUSR1:
         # The run is gone, or this is a forked worker, which its parent must be able to terminate.
         signal.signal(number, before)

@@ -26,6 +26,9 @@ _PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
 _OURS = re.compile(rf"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|{_PACK.pattern})", re.ASCII)
 _SCRATCH = ".json"  # after a mark's name: the manifest, before it is swapped in
 
+# Folders of arrays that this process gave up while a write was stuck, which may yet land there.
+_unsettled: set[tuple[str, int]] = set()
+
 
 def marks(names: Iterable[str]) -> dict[str, list[int]]:
     """The marks among `names`, each with the generations of arrays that it lists."""
@@ -57,6 +60,7 @@ class Claim:
         # but for the first, where plain Zarr readers look.
         taken = {n for mark, ns in self._stale.items() for n in ns if n or mark not in dead}
         taken |= {n for n in map(generation_of, names) if n is not None} - freed
+        taken |= {n for address, n in list(_unsettled) if address == folder.address}
         self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
         self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
         self._started = self.committed = False
@@ -140,6 +144,8 @@ class Claim:
 
     def abandon(self, writers_stopped: bool = True) -> None:
         """Give up, and clear what was written. The mark stays if more may yet be."""
+        if not writers_stopped:
+            _unsettled.add((self.folder.address, self.generation))
         try:
             if not self.committed:
                 written = {self.generation} if self._started else set()

@@ -21,6 +21,7 @@ class Folder(ABC):
     """Files by key: a path with "/" between its parts, relative to the folder."""
 
     url: str
+    address: str  # a path to it that holds wherever the process goes
     threads: int  # requests worth having under way at once
     read_copies: int  # how many times over `read_into` holds the bytes, besides the buffers
 

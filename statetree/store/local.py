@@ -37,7 +37,7 @@ class LocalFolder(Folder):
 
     def __init__(self, path: str) -> None:
         self.url = path.rstrip("/") or "/"
-        self.root = os.path.realpath(os.path.expanduser(path))
+        self.root = self.address = os.path.realpath(os.path.expanduser(path))
         self._store: Any = None
         self._lock = threading.Lock()
         self._unsynced = Unsynced(self.root)

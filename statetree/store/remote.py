@@ -23,7 +23,7 @@ class RemoteFolder(Folder):
 
     def __init__(self, scheme: str, bucket: str, path: str, root: Any = None) -> None:
         parts = path.rstrip("/").split("/") if path.rstrip("/") else []
-        self.url = "/".join([f"{scheme}://{bucket}", *parts])
+        self.url = self.address = "/".join([f"{scheme}://{bucket}", *parts])
         if {"", ".", ".."} & set(parts):
             raise ValueError(
                 f'{self.url!r} has an empty part, "." or "..", which URLs do not resolve.'

@@ -235,6 +235,33 @@ def test_a_run_still_waits_for_its_save_after_ctrl_c(path, request):
         assert run.restore(state())["step"] == 1
 
 
+def test_a_checkpoint_is_not_taken_for_an_empty_run(path):
+    saved(path, 1)
+    with pytest.raises(st.StateTreeError, match="is a checkpoint"):
+        restored(path / "1")
+
+
+def test_a_signal_reaches_every_run_that_asked_for_it(tmp_path):
+    options = {"every": 100, "signals": True}
+    with st.Run(tmp_path / "a", **options) as a, st.Run(tmp_path / "b", **options) as b:
+        signal.raise_signal(signal.SIGUSR1)
+        assert all(run.save(1, state(1)) and run.should_stop for run in (a, b))
+
+
+@pytest.mark.parametrize("earlier", [(), (1,)], ids=["new", "replaced"])
+def test_a_write_that_wakes_after_its_timeout_does_not_damage_the_next_save(path, earlier):
+    saved(path, *earlier)
+    gate, others = threading.Event(), set(threading.enumerate())
+    with before(LocalFolder, "write", gate.wait), pytest.raises(TimeoutError):
+        saved(path, 1, timeout=0.1)
+    stuck = set(threading.enumerate()) - others
+    saved(path, 1)
+    gate.set()
+    for thread in stuck:
+        thread.join()
+    st.verify(path / "1")
+
+
 def test_restore_never_falls_back_past_a_mismatch(path):
     saved(path, 1)
     with st.Run(path) as run:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .sharding.spec import Spec
 from .tree.paths import Path
-from .tree.states import ModelState, State
+from .tree.states import ModelState, OptimizerState, State
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class LiveModel(Live):
 
 
 class LiveOptimizer(Live):
+    state: OptimizerState
     groups: list[list[Slot]]
 
     def make(self, slot: Slot, key: Path, spec: Spec, role: str, kind: str) -> Any:

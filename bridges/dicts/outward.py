@@ -45,6 +45,11 @@ def to_state_dict(
     ranks = subject.ranks(leaf for _, leaf in leaves)
     with collective(ranks, "to_state_dict", timeout) as call:
         _check_arguments(subject, flavor, state, kind, rank0_only)
+        if len(ranks) < 2 and getattr(state, "_elsewhere", None):
+            raise ValueError(
+                f"Other ranks hold part of this optimizer's state, but this {subject.kind} spans "
+                "no ranks. Pass the wrapped model, on all of them."
+            )
         is_model = isinstance(state, ModelState) or not optimizers_in.is_optimizer_dict(state)
         items, groups = _items(subject, state, optimizer, is_model)
         pool = Pool.of(call, items)

@@ -92,7 +92,9 @@ class Part:
     def data(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.piece.own is not None:
             return tensor
-        return (tensor if tensor.ndim == 1 else tensor.view(-1)).detach()[self.unit.span(self.piece)]
+        return (tensor if tensor.ndim == 1 else tensor.view(-1)).detach()[
+            self.unit.span(self.piece)
+        ]
 
     @property
     def parameter(self) -> Any:

@@ -48,6 +48,8 @@ class FlatOptimizer(Optimizer):
         self._made: dict[tuple[int, Path], torch.Tensor] = {}
         if any(optimizer.state.get(p) for p, part in self._parts.items() if not part.is_held):
             self.state.meta["everywhere"] = True
+        parts = {name: part_of(named) for name, (_, named, _) in self.places.items()}
+        self.state._elsewhere = frozenset(n for n, p in parts.items() if p and not p.is_held)
         # State that was saved by position follows the bare model's order, not that of its units.
         models = [owner for _, owner in owners() if isinstance(owner, ModelState)]
         members = [id(member) for model in models for member in model.members.values()]

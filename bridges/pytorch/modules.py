@@ -173,8 +173,11 @@ def describe(tree: names.Modules, metadata: Mapping[str, Any]) -> dict[str, Any]
         if not names.wrapped_name(module)
     }
     outermost = (module for name, _, module in tree if not name)
-    is_ddp = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in outermost)
-    return {"versions": versions, **({"replicated": True} if is_ddp else {})}
+    is_replicated = any(
+        isinstance(module, nn.parallel.DistributedDataParallel) and not module.parameters_to_ignore
+        for module in outermost
+    )
+    return {"versions": versions, **({"replicated": True} if is_replicated else {})}
 
 
 def _prefixes(name: str) -> Iterator[str]:

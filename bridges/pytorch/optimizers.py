@@ -41,13 +41,17 @@ def open_optimizer(
             return in_place(optimizer, own, optimizer.load_state_dict)
         extra = {key: value for key, value in own.items() if key not in ("state", "param_groups")}
     for other in () if extra else inner:
-        if other.state is state and other.param_groups is optimizer.param_groups:
+        if _shares(other, optimizer):
             return open_optimizer(other, owners, live)  # a wrapper that only passes calls on
     return live(optimizer, owners, extra)
 
 
 def _inner(optimizer: TorchOptimizer) -> dict[str, TorchOptimizer]:
     return {k: value for k, value in vars(optimizer).items() if isinstance(value, TorchOptimizer)}
+
+
+def _shares(inner: TorchOptimizer, outer: TorchOptimizer) -> bool:
+    return inner.state is getattr(outer, "state", None) and inner.param_groups is outer.param_groups
 
 
 class Optimizer(LiveOptimizer):
@@ -64,6 +68,10 @@ class Optimizer(LiveOptimizer):
                 "shape yet. Run a forward pass first, or restore the model alone first."
             )
         self.named, prefixes = name_parameters(parameters, owners())
+        # The optimizer whose upgrades apply: the one that a wrapper shares its state with, if any.
+        self.core = next(
+            (o for o in _inner(optimizer).values() if _shares(o, optimizer)), optimizer
+        )
         self.has_model = any(isinstance(owner, ModelState) for _, owner in owners())
         self.places: dict[Hashable, tuple[Any, Named, dict[str, Any]]] = {}
         self.groups = [self._slots(group) for group in optimizer.param_groups]
@@ -85,6 +93,7 @@ class Optimizer(LiveOptimizer):
             parts["inner"] = inner
         meta = _describe(optimizer, self.named.keys(), owners()) | {"owners": prefixes}
         self.state = OptimizerState(parts | self.extra, meta)
+        self.state._elsewhere = frozenset(s.names[0] for g in self.groups for s in g if not s.holds)
 
     def _slots(self, group: dict[str, Any]) -> list[Slot]:
         slots = []
@@ -165,7 +174,7 @@ class Optimizer(LiveOptimizer):
         live.update({key: dict(entry) for key, entry in entries.items()})
         live.update(state.get("other", {}))
         # The optimizer's own upgrades, such as an old int `step`, live in __setstate__.
-        optimizer.__setstate__({"state": live, "param_groups": groups})
+        self.core.__setstate__({"state": live, "param_groups": groups})
         _place_steps(optimizer)
 
 

@@ -10,12 +10,15 @@ from ..arrays.coding import Coded, Coding
 from ..arrays.form import Form
 from ..arrays.held import Held, as_source, has_data, identity, is_array, local
 from ..arrays.source import Source
+from ..errors import StateTreeError
 from ..sharding.box import Box, blocks
 from ..sharding.ranks import Policy
 from ..sharding.shardings import BoxSharding
 from ..sharding.spec import Shard, Spec
 from ..tree.codec import encode
+from ..tree.nodes import walk
 from ..tree.paths import Path, shown
+from ..tree.states import ModelState, OptimizerState
 from ..tree.values import Doc, dumps, to_base64
 from .replicas import SAMPLE, checksum
 
@@ -130,12 +133,24 @@ def describe(tree: Any, rank: int, compare: bool) -> Description:
     """Describe a captured tree. Raises for whatever in it cannot be saved."""
     description = Description(rank, compare)
     description.tree = encode(tree, description.add)
+    if not compare:
+        _require_whole_optimizers(tree)
     for tied in description._ties.values():
         if len(tied) > 1:
             tie = min(doc["label"] for doc in tied)
             for doc in tied:
                 doc["tie"] = tie
     return description
+
+
+def _require_whole_optimizers(tree: Any) -> None:
+    """State that lies whole on other ranks leaves no gap in any array for the plan to find."""
+    for path, node in walk(tree, lambda node: isinstance(node, ModelState | OptimizerState)):
+        if isinstance(node, OptimizerState) and node._elsewhere:
+            raise StateTreeError(
+                f"{shown(path)} is a sharded optimizer: other ranks hold the state of "
+                f"{min(map(str, node._elsewhere))}. All of its ranks must save it together."
+            )
 
 
 def _inline(source: Source) -> dict[str, str]:

@@ -22,6 +22,7 @@ class Saved:
     notes: Children
     rest: Children  # what stands beside "state" and "param_groups"
     meta: dict[str, Any]
+    elsewhere: frozenset[Hashable] = frozenset()  # whose state only other ranks of the source hold
 
 
 @dataclass
@@ -44,7 +45,9 @@ def read(m: Matching, source: Any, live: LiveOptimizer, path: Path) -> Saved | N
             return None
     notes, meta = getattr(states, "notes", {}), getattr(source, "meta", {})
     saved = Saved(groups, children(states) or {}, notes, rest, dict(meta))
-    if not isinstance(source, OptimizerState):
+    if isinstance(source, OptimizerState):
+        saved.elsewhere = source._elsewhere
+    else:
         _adopt(saved, {name for slots in live.groups for slot in slots for name in slot.names})
     return saved
 

@@ -53,6 +53,7 @@ def match_optimizer(
         parts = {"state": Group(built(entries)), "param_groups": [built(g) for g in groups]}
         state = OptimizerState(parts | built(rest), saved.meta)
         if m.pure:
+            state._elsewhere = live.state._elsewhere
             return state
         live.put(state)
         return target
@@ -101,6 +102,8 @@ def _match_entries(
         parameter = _Parameter(m, live, slot, saved.notes.get(name), inner)
         if not isinstance(found[mine], Mapping):
             m.other_sort(None, found[mine], inner, "a dict")
+        elif name in saved.elsewhere and mine not in live.state._elsewhere:
+            m.misfit(inner, "is held by other ranks in the source; go through a checkpoint")
         elif why := refused.get(mine) or parameter.misfit(entries[mine]):
             m.report.misshapen[shown(inner)] = why
         elif not entries[mine]:

@@ -35,11 +35,16 @@ def class_name(kind: type) -> str:
 def encode(tree: Any, encode_array: EncodeArray | None = None, root: Path = ()) -> Doc:
     """`tree` as JSON; TypeError, with the path, for a leaf that cannot be stored."""
 
-    def plain(value: Any, path: Path, what: str = "is") -> Doc:
+    def plain(value: Any, path: Path, is_key: bool = False) -> Doc:
         try:
             return encode_value(value)
         except Unstorable:
-            raise TypeError(f"{shown(path)} {what} {_unstorable(value, path)}") from None
+            said = f"is {_unstorable(value, path)}"
+            if is_key and not isinstance(value, Enum):
+                said = (
+                    f"is a {type(value).__name__}, which cannot be stored. Use a name as the key."
+                )
+            raise TypeError(f"{shown(path)} {'has a key that ' * is_key}{said}") from None
 
     def visit(node: Any, path: Path, above: tuple[int, ...], policy: Callable[..., Policy]) -> Doc:
         node = unwrap(node)
@@ -60,7 +65,7 @@ def encode(tree: Any, encode_array: EncodeArray | None = None, root: Path = ()) 
             return items
         doc = _header(node)
         if doc["type"] not in ("tuple", "deque", "ranks"):
-            doc["keys"] = [plain(key, path, "has a key that is") for key in below]
+            doc["keys"] = [plain(key, path, is_key=True) for key in below]
         if isinstance(node, State) and node.notes:
             doc["notes"] = [node.notes.get(key) for key in below]
         return doc | {"items": items}

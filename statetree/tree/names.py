@@ -185,4 +185,7 @@ def _with_names(optimizer: Any, renamed: Callable[[Any], Hashable], path: Path) 
     if listed := children(below.get("param_groups")):
         regrouped = {key: regroup(group) for key, group in listed.items()}
         below["param_groups"] = rebuild(below["param_groups"], regrouped)
-    return rebuild(optimizer, below)
+    result = rebuild(optimizer, below)
+    if isinstance(result, OptimizerState):
+        result._elsewhere = frozenset(map(renamed, result._elsewhere)) - {_DROP}
+    return result

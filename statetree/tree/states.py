@@ -156,6 +156,14 @@ class OptimizerState(State):
     """
 
     tag = "optimizer"
+    # The parameters whose state, if they have any, only other ranks hold. Never saved.
+    _elsewhere: frozenset[Hashable] = frozenset()
+
+    def with_children(self, children: Mapping[Any, Any]) -> Self:
+        node = super().with_children(children)
+        if children.get("state") is not None:
+            node._elsewhere = self._elsewhere
+        return node
 
     def policy(self, path: Path) -> Policy:
         if path[0] == "state" and len(path) > 1:

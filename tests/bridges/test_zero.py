@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 
 import statetree as st
+from statetree.bridges import plain
 from tests.bridges.wrapped import Job, Net, assert_same_bits, wrap
 from tests.ranks import Ranks
 
@@ -93,3 +95,60 @@ def test_zero_that_overlaps_with_ddp_is_refused_by_name(rank, folder):
     )
     with pytest.raises(TypeError, match="overlap_with_ddp"):
         st.save({"optim": optim}, folder / "c")
+
+
+@three
+def test_one_ranks_share_of_the_state_is_never_taken_for_the_whole(rank, folder):
+    job, alike, whole = Job.new("zero"), Job.new("zero", seed=1), Job.new("ddp", seed=1)
+    job.train(range(1))
+    captured = st.capture(job.tree)
+    for source in (captured, st.load(captured), st.tree.select(captured, skip="*/head.bias")):
+        with pytest.raises(st.MismatchError, match="held by other ranks"):
+            st.restore(whole.tree, source, skip="*/head.bias")
+    with pytest.raises(st.StateTreeError, match="optim is a sharded optimizer"):
+        st.save(job.tree, folder / str(rank), collective=False)
+    with pytest.raises(ValueError, match="Pass the wrapped model"):
+        plain.to_state_dict(captured["optim"], job.model.module, job.optim)
+    st.restore(alike.tree, captured)
+    assert_same_bits(alike.whole(), job.whole())
+
+
+@three
+def test_post_local_sgd_resumes_with_the_count_of_its_averager(rank, folder):
+    def new(seed):
+        job = Job.new("ddp", seed)
+        job.optim = PostLocalSGDOptimizer(job.optim, PeriodicModelAverager(period=3))
+        return job
+
+    job, fresh = new(0), new(1)
+    job.train(range(2))
+    st.save(job.tree, folder / "c")
+    st.restore(fresh.tree, folder / "c")
+    assert fresh.optim.averager.step == 2
+    assert fresh.optim.param_groups is fresh.optim.optim.param_groups
+    assert fresh.train(range(2, 4)) == job.train(range(2, 4))
+
+
+@three
+def test_a_parameter_that_ddp_ignores_is_compared_in_every_element(rank, folder):
+    model = torch.nn.Linear(100, 100)
+    torch.nn.init.zeros_(model.weight)
+    model.weight.data[1, 1] = rank
+    ddp = torch.nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(model, ["weight", ".weight"])
+    with pytest.raises(st.StateTreeError, match="weight.*different values"):
+        st.save(ddp(model), folder / "c")
+
+
+@three
+def test_flat_state_moves_in_memory_only_between_ranks_that_hold_the_same(rank, folder):
+    for wrapper in ("fsdp1", "fsdp1-orig"):
+        job, alike = Job.new(wrapper), Job.new(wrapper, seed=1)
+        job.train(range(1))
+        alike.train(range(2))
+        st.restore(alike.tree, st.capture(job.tree))
+        assert_same_bits(alike.whole(), job.whole())
+        with pytest.raises(st.MismatchError, match="go through a checkpoint"):
+            st.restore(Job.new("ddp").tree, st.capture(job.tree), only="optim")
+        st.restore(alike.tree, st.capture(Job.new(wrapper).tree))
+        assert not alike.optim.state

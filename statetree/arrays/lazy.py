@@ -6,6 +6,7 @@ instead, which compute just the boxes that are read from them: that is what make
 
 import threading
 import uuid
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
@@ -347,6 +348,10 @@ def _cast(dtype: DType, values: Array) -> Array:
         return values
     result = np.empty(values.shape, dtype)
     copy(result, values)
+    if "float" in dtype.name and dtype.itemsize < min(4, values.itemsize):
+        if not (finite := np.isfinite(result)).all() and np.isfinite(values[~finite]).any():
+            text = f"Values too large for {dtype.name} became infinite or NaN."
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
     return result
 
 

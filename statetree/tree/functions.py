@@ -262,4 +262,7 @@ def rename(
 def require_used(selection: Selection) -> None:
     """Raise if a glob has matched nothing: it is most likely mistyped."""
     if unused := [repr(g) for g in selection.globs if g not in selection.used]:
-        raise ValueError(f"{', '.join(unused)} matches no path of the tree.")
+        raise ValueError(
+            f"{', '.join(unused)} matches no path of the tree. A glob covers the whole path, as in "
+            '"model/lm_head.*" or "*.bias".'
+        )

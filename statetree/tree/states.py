@@ -44,7 +44,9 @@ class State(Mapping[Any, Any]):
     def __missing__(self, key: Hashable) -> NoReturn:
         keys = {str(k): k for k in self.data}
         near = get_close_matches(str(key), keys) or [k for k in keys if str(key) in k][:3]
-        if near:
+        if (parts := str(key).split("/"))[1:] and parts[0] in keys:
+            hint = f"for a path, index key by key: {''.join(f'[{part!r}]' for part in parts)}"
+        elif near:
             hint = f"did you mean {' or '.join(repr(keys[k]) for k in near)}?"
         else:
             listed = ", ".join(map(repr, islice(self.data, 8))) + ", ..." * (len(self) > 8)

@@ -1,4 +1,5 @@
 import tracemalloc
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -197,3 +198,12 @@ def test_a_random_function_gives_one_result_or_an_error_and_never_a_mixture(monk
 
 def picture(leaves):
     return [leaf.tolist() for leaf in leaves]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_cast_that_overflows_warns_as_numpys_does(path, dtype):
+    st.save({"large": np.array([1.0, 1e6]), "infinite": np.array([1.0, np.inf])}, path)
+    with pytest.warns(RuntimeWarning, match=f"too large for {dtype}"):
+        st.open(path)["large"].astype(dtype)[:]
+    with warnings.catch_warnings(action="error"):
+        st.open(path)["infinite"].astype(dtype)[:]

@@ -18,7 +18,6 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
     OMP_NUM_THREADS="1",
     TORCHDYNAMO_DISABLE="1",
-    PYTORCH_NVML_BASED_CUDA_CHECK="1",  # or asking for CUDA spoils it for the forked ranks
 )
 
 import pytest  # noqa: E402

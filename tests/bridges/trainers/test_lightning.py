@@ -266,6 +266,7 @@ def test_the_mixin_switches_the_older_package_and_its_own_launcher(launch):
         class Forked(r.ours.Checkpointing, pl.strategies.DDPStrategy):
             pass
 
+        torch.cuda._is_in_bad_fork = lambda: False  # true under a CUDA build, and no matter here
         for epochs, count in (1, 2), (2, 3):
             trainer = pl.Trainer(
                 strategy=Forked(start_method="fork"),

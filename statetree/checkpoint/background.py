@@ -34,10 +34,17 @@ class _Thread(threading.Thread):
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(target=work, name="statetree-save", daemon=False)
-        self.ended = threading.Event()
+        self.may_run, self.ended = threading.Event(), threading.Event()
+
+    def start(self) -> None:
+        try:
+            super().start()
+        finally:
+            self.may_run.set()
 
     def run(self) -> None:
         try:
+            self.may_run.wait()  # or the caller would wait for Python's lock before it can return
             super().run()
         finally:
             self.ended.set()

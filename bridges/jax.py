@@ -9,6 +9,7 @@ import numpy as np
 
 from statetree.arrays.kinds import ArrayKind, Part
 from statetree.arrays.source import Array
+from statetree.errors import StateTreeError
 from statetree.live import Bridge
 from statetree.registry import LiveObject
 from statetree.sharding.box import Box, Shape
@@ -163,7 +164,7 @@ class JaxKind(ArrayKind):
 
     def empty(self, spec: Spec, like: Any = None) -> _Loading:
         if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
-            raise TypeError(
+            raise StateTreeError(
                 f"JAX would cut an array {spec} to 32 bits. Turn on jax_enable_x64, or load it "
                 "like a NumPy array."
             )

@@ -203,7 +203,7 @@ def test_what_jax_cannot_store_or_hold_is_refused(launch):
         with jax.enable_x64(True):
             st.save({"w": jnp.full(3, 1 << 40, "int64")}, "ckpt")
             assert st.load("ckpt")["w"].tolist() == [1 << 40] * 3
-        with pytest.raises(TypeError, match="jax_enable_x64"):
+        with pytest.raises(st.StateTreeError, match="jax_enable_x64"):
             st.load("ckpt")
 
     launch(1, run)

@@ -9,7 +9,7 @@ from torch import nn
 from statetree.checkpoint.open import resolve
 from statetree.checkpoint.world import TIMEOUT
 from statetree.errors import MismatchError, StateTreeError
-from statetree.plan.merge import rank_text
+from statetree.plan.variants import rank_text
 from statetree.sharding.spec import Spec
 from statetree.tree.nodes import Root, walk
 from statetree.tree.paths import Path

@@ -15,7 +15,7 @@ from statetree.arrays.source import Array, Source
 from statetree.checkpoint.call import Call
 from statetree.checkpoint.restore import load
 from statetree.errors import StateTreeError
-from statetree.plan.merge import rank_text
+from statetree.plan.variants import rank_text
 from statetree.registry import CLASSES
 from statetree.sharding.box import Box, Shape
 from statetree.sharding.dtypes import dtype_name

@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Iterable, Mapping
 
 from ..errors import CorruptError, MismatchError, StateTreeError
-from ..plan.merge import rank_text
+from ..plan.variants import rank_text
 from ..tree.values import Doc
 
 _OURS: dict[str, type[Exception]] = {

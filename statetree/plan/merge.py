@@ -19,8 +19,6 @@ from .placement import Placer
 from .replicas import ADVICE
 from .variants import Variant, all_ranks, branches, grouped, items, rank_text, same, tag, with_items
 
-__all__ = ["merge", "rank_text"]
-
 # How many levels of these nodes are united: a model's names; an optimizer's state/name/key.
 _UNITED = {"model": 1, "optimizer": 3}
 _CONTAINERS = ("value", "list", "tuple", "deque", "dict")

@@ -55,7 +55,8 @@ def write_jobs(
     prefix = folder_name(manifest.generation)
     keys = [f"{w.entry.key}{w.tile.name}{objects.object_name(w.cell)}" for w in writes]
     sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
-    spares = [np.empty(min(packs.PACK, memory // 8), np.uint8) for _ in range(THREADS)]
+    pack = min(packs.PACK, memory // 8)
+    spares = [np.empty(pack, np.uint8) for _ in range(THREADS)]
 
     def encoded(i: int) -> list[Any]:
         # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
@@ -77,7 +78,7 @@ def write_jobs(
         yield small(metadata.FILE, dumps(root_group(manifest)))
     if manifest.layout == "packed":
         listed = zip(keys, sizes, range(len(writes)), strict=True)
-        filled, index = packs.fill(listed, min(packs.PACK, memory // 8))
+        filled, index = packs.fill(listed, pack)
         for number, numbers in enumerate(filled):
             yield store(packs.pack_name(rank, number), numbers)
         if filled:

@@ -1,7 +1,7 @@
 """An in-memory array as the core sees it: the parts that this process holds, to read or to fill."""
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,12 @@ class Held(Source):
         shared = (box.intersect(mine) for mine, _ in self.boxes())
         return sum(both.size for both in shared if both) < box.size
 
+    def has_replicas(self) -> bool:
+        """Whether other ranks hold these parts too. Of a part cut by hand, presumably not."""
+        if self.spec.sharding is None:
+            return any(region.size == self.spec.size for region, _ in self.parts)
+        return any(_is_replica(self.spec, region) for region, _ in self.parts if region.size)
+
     def coded(self, box: Box) -> Iterator[CodedPiece]:
         for region, data in self.parts:
             if isinstance(data, Coded) and region.intersect(box):
@@ -63,6 +69,11 @@ class Held(Source):
                 yield from _fill_coded(region, data, source, requantized)
             elif region.size:
                 yield from _fill(region, data, source, self.flat)
+
+
+@lru_cache(maxsize=256)
+def _is_replica(spec: Spec, region: Box) -> bool:
+    return spec.sharding is not None and len(spec.sharding.holders(spec.shape, region)) > 1
 
 
 def is_array(leaf: Any) -> bool:

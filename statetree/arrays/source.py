@@ -59,6 +59,10 @@ class Source(ABC):
         pump.run(self.jobs(region, values, flat))
         return values
 
+    def read_once(self) -> "Source":
+        """The same array, for a reader whose part of it no other process will want soon."""
+        return self
+
     def lacks(self, box: Box) -> bool:
         """Whether some of `box` is out of this process's reach."""
         return False
@@ -90,6 +94,12 @@ def copy(into: Array, values: Array) -> None:
         if into.dtype != values.dtype and values.dtype.itemsize < 4 and "V" in kinds:
             values = values.astype(np.float32)  # not every pair of small floats has a cast
         np.copyto(into, values, casting="unsafe")
+
+
+def overflowed(result: Array, values: Array) -> bool:
+    """Whether a cast of `values` to floats made a finite one infinite or NaN."""
+    finite = np.isfinite(result)
+    return not finite.all() and bool(np.isfinite(values[~finite]).any())
 
 
 def span_jobs(

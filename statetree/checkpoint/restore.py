@@ -13,6 +13,7 @@ from ..plan.match import Matcher
 from ..plan.matching import ABSENT, Build
 from ..plan.report import Report
 from ..progress import Progress
+from ..store import direct
 from ..store.drivers import patience
 from ..tree.nodes import Root
 from ..tree.paths import Globs, Selection
@@ -144,7 +145,9 @@ def _require_one_checkpoint(opened: list[tuple[str | None, str]], world: World) 
 def _read(matcher: Matcher, memory: int, label: str, show: bool, call: Call | None = None) -> None:
     for prepare in matcher.before:
         prepare()
-    jobs = matcher.fills.jobs()
+    # People `load` the same checkpoint again and again, so that always fills the page cache.
+    once, alone = not matcher.pure and memory >= direct.MEMORY, len(find_world().ranks) == 1
+    jobs = matcher.fills.jobs(lambda held: once and (alone or not held.has_replicas()))
     if bridge := registry.torch_bridge():
         bridge.synchronize()
     with Progress(label, matcher.fills.nbytes, show) as progress:

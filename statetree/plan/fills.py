@@ -107,18 +107,22 @@ class Fills:
         self._all = [fill for fill in self._all if fill not in unfilled]
         return pairs
 
-    def jobs(self) -> Iterator[Job]:
-        """Make the arrays, on this thread; then give the jobs that fill them."""
+    def jobs(self, is_own: Callable[[Held], bool] = lambda _: False) -> Iterator[Job]:
+        """Make the arrays, on this thread; then give the jobs that fill them.
+
+        `is_own` says of a target that nobody else will read what it is filled with.
+        """
         for fill in self._all:
             fill.array = fill.make()
         work = [(fill, hold(fill.array, fill.path)) for fill in self._all]
         if any(type(fill.source) is Held for fill in self._all):
             work = self._unaliased(work)
         self.nbytes = sum(p.region.size * h.spec.dtype.itemsize for _, h in work for p in h.parts)
-        return (job for fill, held in work for job in held.fill(fill.source, self._noting(fill)))
+        return (job for fill, held in work for job in self._fill(fill, held, is_own(held)))
 
-    def _noting(self, fill: Fill) -> Callable[[], None]:
-        return lambda: self.requantized.add(shown(fill.path))
+    def _fill(self, fill: Fill, held: Held, is_own: bool) -> Iterator[Job]:
+        source = fill.source.read_once() if is_own else fill.source
+        return held.fill(source, lambda: self.requantized.add(shown(fill.path)))
 
     def _unaliased(self, work: list[tuple[Fill, Held]]) -> list[tuple[Fill, Held]]:
         """Copy the in-memory sources that filling would overwrite before they are read."""

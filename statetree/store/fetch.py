@@ -15,7 +15,7 @@ from ..sharding.box import Box, Shape, ceil_div, cells, points, ravel
 from . import objects
 from .folder import Damaged, Folder
 
-_REQUEST = 8 << 20
+_REQUEST = 4 << 20
 _BUFFERS = 1000  # one system call takes 1,024
 
 
@@ -97,10 +97,14 @@ class _Read(NamedTuple):
     fail: Callable[[str, Damaged], Exception]
 
 
+# The chunks of a run, and the same as buffers: each chunk, its trailer, and any index.
+_Arrived = tuple[Array, list[Any]]
+
+
 class Fetch(Job):
     """One request for a range of a file. It takes in the requests that continue it."""
 
-    __slots__ = ("buffers", "file", "folder", "group", "offset", "reads", "size", "total")
+    __slots__ = ("buffers", "file", "folder", "group", "offset", "once", "reads", "size", "total")
 
     def __init__(
         self,
@@ -112,8 +116,12 @@ class Fetch(Job):
         into: Array,
         seal: int,
         fail: Callable[[str, Damaged], Exception],
+        once: bool,
     ) -> None:
-        """`start` is where the object lies in `file`, or None if it is the whole file."""
+        """`start` is where the object lies in `file`, or None if it is the whole file.
+
+        `once` says that no other rank wants the elements of `into`.
+        """
         direct = run.direct and into.dtype == grid.dtype and into.flags.c_contiguous
         stride = grid.chunk_bytes + objects.TRAILER
         self.folder, self.file, self.threads = folder, file, folder.threads
@@ -121,7 +129,9 @@ class Fetch(Job):
         self.offset = (start or 0) + run.first * stride
         self.size = run.length * stride + len(run.tail)
         self.total = run.total if start is None else None
-        self.cost = self.size * (folder.read_copies + (0 if direct else 2))
+        # Chunks that are wanted in part hold other ranks' elements too.
+        self.once = self.size if once and _is_most(into.size, prod(run.shape)) else 0
+        self.cost = self.size * max(folder.read_copies, once) + (0 if direct else 2 * self.size)
         self.buffers = 2 * run.length + 1
         self.reads = [_Read(grid, run, into, direct, seal, fail)]
 
@@ -135,32 +145,54 @@ class Fetch(Job):
             return False
         self.reads += other.reads
         self.size += other.size
+        self.once += other.once
         self.cost += other.cost
         self.buffers += other.buffers
         return True
 
     def run(self) -> None:
-        staged = [
-            r.into if r.direct else np.empty((r.run.length, *r.grid.chunk), r.grid.dtype)
-            for r in self.reads
-        ]
-        lists = [
-            _buffers(read.run, values) for read, values in zip(self.reads, staged, strict=True)
-        ]
         read = self.reads[0]
         try:
-            self.folder.read_into(
-                self.file, self.offset, [b for bs in lists for b in bs], self.total
-            )
-            for read, values, buffers in zip(self.reads, staged, lists, strict=True):
+            once = _is_most(self.once, self.size)
+            data = self.folder.lend(self.file, self.offset, self.size, self.total, once)
+            arrived = self._read_in_place() if data is None else self._cut(data)
+            for read, (values, buffers) in zip(self.reads, arrived, strict=True):
                 run = read.run
                 objects.check(buffers, read.seal, run.first)
                 if run.tail and buffers[-1] != run.tail:
                     raise Damaged("has a damaged index")
                 if not read.direct:
                     copy(read.into, np.moveaxis(values, 0, run.axis).reshape(run.shape)[run.source])
+                elif values is not read.into:
+                    objects.as_bytes(read.into).reshape(values.shape)[:] = values
         except Damaged as fault:
             raise read.fail(self.file, fault) from None
+
+    def _read_in_place(self) -> list[_Arrived]:
+        staged = (
+            r.into if r.direct else np.empty((r.run.length, *r.grid.chunk), r.grid.dtype)
+            for r in self.reads
+        )
+        arrived = [(x, _buffers(r.run, x)) for r, x in zip(self.reads, staged, strict=True)]
+        joined = [buffer for _, buffers in arrived for buffer in buffers]
+        self.folder.read_into(self.file, self.offset, joined, self.total)
+        return arrived
+
+    def _cut(self, data: Array) -> Iterator[_Arrived]:
+        for grid, run, _, direct, _, _ in self.reads:
+            size = grid.chunk_bytes
+            stop = run.length * (size + objects.TRAILER)
+            rows = data[:stop].reshape(run.length, -1)
+            buffers = [part for row in rows for part in (row[:size], row[size:].data)]
+            tail, data = data[stop : stop + len(run.tail)], data[stop + len(run.tail) :]
+            values = rows[:, :size]
+            if not direct:
+                values = values.view(grid.dtype).reshape(run.length, *grid.chunk)
+            yield values, [*buffers, tail.data] if run.tail else buffers
+
+
+def _is_most(part: int, whole: int) -> bool:
+    return 4 * part > 3 * whole
 
 
 def _buffers(run: Run, values: Array) -> list[Any]:

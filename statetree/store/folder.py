@@ -51,6 +51,13 @@ class Folder(ABC):
         """
 
     @abstractmethod
+    def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array | None:
+        """The same bytes in memory of the folder's own, good until this thread's next call.
+
+        None where `read_into` is quicker. `once` says that no cache need keep them.
+        """
+
+    @abstractmethod
     def write(self, key: str, data: bytes | Array) -> None:
         """Write a new file, of bytes or `uint8`s. It is durable once `sync`'s jobs have run."""
 

@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from ..arrays.pump import THREADS, Job
 from ..arrays.source import Array
+from . import direct
 from .drivers import open_driver, put
 from .durable import Unsynced, fsync
 from .folder import Damaged, Folder
@@ -127,6 +128,18 @@ class LocalFolder(Folder):
                 buffers = _after(buffers, got) if left else ()
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._path(key)) from None
+        finally:
+            os.close(fd)
+
+    def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array | None:
+        if not once or size < direct.LEAST:
+            return None
+        try:
+            fd, found = self._open(key)
+        except OSError:
+            return None
+        try:
+            return direct.read(fd, offset, size) if total in (None, found) else None
         finally:
             os.close(fd)
 

@@ -39,7 +39,7 @@ class Stored:
             self.arrays = dict(enumerate(map(self._array, manifest.arrays)))
             self.tree = codec.decode(manifest.tree, lambda doc: self.arrays[doc["number"]])
             self.metadata = codec.decode(manifest.metadata)
-        self._paths: dict[int, str] = {}
+        self._paths: dict[str | None, str] = {}
 
     def _array(self, entry: Entry) -> LazyArray:
         if entry.key is not None:
@@ -48,11 +48,12 @@ class Stored:
         values = np.frombuffer(from_base64(entry.data), spec.dtype)  # type: ignore[arg-type]
         return InlineArray(spec, entry.form.kind, values.reshape(spec.shape))
 
-    def path_of(self, array: LazyArray) -> str:
+    def path_of(self, array: "StoredArray") -> str:
         """The first path at which `array` stands in the tree."""
         if not self._paths:
-            self._paths = {id(leaf): shown(path) for path, leaf in reversed(list(walk(self.tree)))}
-        return self._paths.get(id(array), "an array")
+            leaves = reversed(list(walk(self.tree)))
+            self._paths = {x.entry.key: shown(at) for at, x in leaves if isinstance(x, StoredArray)}
+        return self._paths.get(array.entry.key, "an array")
 
     def is_replaced(self) -> bool:
         """Whether the folder has stopped holding this save."""
@@ -61,7 +62,7 @@ class Stored:
         except (OSError, Damaged):
             return False
 
-    def damaged(self, array: LazyArray, file: str, fault: Damaged) -> CorruptError:
+    def damaged(self, array: "StoredArray", file: str, fault: Damaged) -> CorruptError:
         path = self.path_of(array)
         if self.is_replaced():
             what = "cannot be read: the checkpoint was overwritten or removed after it was opened"
@@ -91,10 +92,10 @@ class Stored:
 class StoredArray(LazyArray):
     """An array in a checkpoint. Indexing reads just the chunks that the index touches."""
 
-    __slots__ = ("entry", "kind", "spec", "stored")
+    __slots__ = ("_once", "entry", "kind", "spec", "stored")
 
-    def __init__(self, stored: Stored, entry: Entry) -> None:
-        self.stored, self.entry = stored, entry
+    def __init__(self, stored: Stored, entry: Entry, once: bool = False) -> None:
+        self.stored, self.entry, self._once = stored, entry, once
         self.spec, self.kind = entry.form.spec, entry.form.kind
 
     @property
@@ -104,6 +105,9 @@ class StoredArray(LazyArray):
     @property
     def threads(self) -> int:
         return self.stored.folder.threads
+
+    def read_once(self) -> "StoredArray":
+        return StoredArray(self.stored, self.entry, once=True)
 
     def regions(self) -> list[Box]:
         """The regions in which the array was saved."""
@@ -170,6 +174,7 @@ class StoredArray(LazyArray):
                 target,
                 seal,
                 self._fail,
+                self._once,
             )
             if start is None and not run.first and not any(run.cell):
                 # Whoever reads the first chunk checks the metadata, so that one rank does.

@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..arrays import pump
 from ..arrays.source import Array
 from .drivers import OutOfRange, Unsupported, open_driver, put, wait
@@ -19,7 +21,7 @@ _STALL = "60"  # seconds after which a silent connection is dropped, and its req
 
 class RemoteFolder(Folder):
     threads = 32
-    read_copies = 2
+    read_copies = 3  # tensorstore's, Python's, and what malloc keeps of them
 
     def __init__(self, scheme: str, bucket: str, path: str, root: Any = None) -> None:
         parts = path.rstrip("/").split("/") if path.rstrip("/") else []
@@ -68,18 +70,21 @@ class RemoteFolder(Folder):
         return None if found.state == "missing" else found.value
 
     def read_into(self, key: str, offset: int, buffers: Sequence[Any], total: int | None) -> None:
-        size = sum(map(len, buffers))
+        data = self.lend(key, offset, sum(map(len, buffers)), total, True).data
+        for buffer in buffers:
+            memoryview(buffer)[:], data = data[: len(buffer)], data[len(buffer) :]
+
+    def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array:
         try:
             found = self._get(key, slice(offset, offset + size))
         except OutOfRange:
             raise Damaged("is cut short") from None
         if found.state == "missing":
             raise Damaged("is missing")
-        data = memoryview(found.value)
+        data = np.frombuffer(found.value, np.uint8)
         if len(data) != size:
             raise Damaged("is cut short")
-        for buffer in buffers:
-            memoryview(buffer)[:], data = data[: len(buffer)], data[len(buffer) :]
+        return data
 
     def write(self, key: str, data: bytes | Array) -> None:
         put(self._root, self._prefix + key, data, f"write {self.url}/{key}")

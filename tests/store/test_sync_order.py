@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from statetree.store.durable import has_sound_syncfs
+from statetree.store.linux import is_plain_disk
 from tests.s3 import unavailable
 
 JOB = """
@@ -113,7 +113,7 @@ def test_the_check_notices_a_missing_sync(traced, skipped):
 
 
 def test_the_same_holds_where_many_files_are_synced_with_their_file_system(tmp_path_factory):
-    if not has_sound_syncfs(str(tmp_path_factory.getbasetemp())):
+    if not is_plain_disk(tmp_path_factory.getbasetemp().stat().st_dev):
         pytest.skip("syncfs is used only on ext4 and XFS")
     found = trace(tmp_path_factory, many=0)
     assert check_order(found)["commits"] == 8

@@ -1,0 +1,56 @@
+"""What Linux offers for files beyond Python's `os`, and where it can be relied on."""
+
+import ctypes
+import mmap
+import os
+import re
+import sys
+from functools import cache, lru_cache
+
+import numpy as np
+
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+
+
+@lru_cache(maxsize=64)
+def is_plain_disk(device: int) -> bool:
+    """Whether the files with this `st_dev` are on ext4 or XFS, under Linux 5.8 or later.
+
+    There `syncfs` promises what `fsync` does, and direct reads are quick. Older kernels hide the
+    errors of `syncfs`; network and FUSE file systems may do less, and live on their caches.
+    """
+    if sys.platform != "linux":
+        return False
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    name = os.path.realpath(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").split("/")[-1]
+    return release >= (5, 8) and any(os.path.isdir(f"/sys/fs/{x}/{name}") for x in ("ext4", "xfs"))
+
+
+def sync_file_system(fd: int, path: str) -> None:
+    """Raises for any write that has failed there since `fd` was opened."""
+    if _libc().syncfs(fd):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+
+
+def start_writing(path: str) -> None:
+    """Send a file to the disk without waiting for it. Only a hint: the sync reports any error."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+    finally:
+        os.close(fd)
+
+
+def is_cached(fd: int, offset: int, size: int) -> bool:
+    """Whether most of that range is in the page cache. Of others' files, Linux always says so."""
+    lead = offset % mmap.PAGESIZE
+    pages = np.ones(-(-(lead + size) // mmap.PAGESIZE), np.uint8)
+    with mmap.mmap(fd, lead + size, access=mmap.ACCESS_READ, offset=offset - lead) as mapped:
+        start = ctypes.c_void_p(np.frombuffer(mapped, np.uint8).ctypes.data)
+        _libc().mincore(start, ctypes.c_size_t(lead + size), ctypes.c_void_p(pages.ctypes.data))
+    return bool(2 * np.count_nonzero(pages & 1) > len(pages))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)

@@ -29,6 +29,8 @@ from .world import TIMEOUT, World, find_world
 
 log = logging.getLogger("statetree")
 
+_LEAF = 6 << 10  # the memory that a leaf's description and plan take, out of the budget
+
 
 def save(
     tree: Any,
@@ -126,7 +128,8 @@ def store(
     take: Callable[[int], Array],
 ) -> None:
     """Write this rank's `share`, whose i-th object `take(i)` gives, and commit once all have."""
-    world, folder, memory = call.world, request.folder, request.memory
+    world, folder = call.world, request.folder
+    memory = max(request.memory - _LEAF * len(draft.arrays), request.memory // 3)
     placed, finish = _claim(call, request, draft)
     turn = slice(world.position, None, len(world.ranks))
     jobs = writer.write_jobs(folder, placed, share, take, world.rank, turn, memory)

@@ -1,5 +1,6 @@
 """Turns a rank's share of the objects into jobs that write them, in either layout."""
 
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,6 +18,7 @@ from .folder import Folder
 from .manifest import Manifest, folder_name
 
 _LARGE = 1 << 20
+_ROOM = 16 << 20  # what a job for an object of the usual size holds
 
 
 def origin(write: Write, source: Source) -> tuple[Source, Box, bool]:
@@ -56,7 +58,8 @@ def write_jobs(
     keys = [f"{w.entry.key}{w.tile.name}{objects.object_name(w.cell)}" for w in writes]
     sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
     pack = min(packs.PACK, memory // 8)
-    spares = [np.empty(pack, np.uint8) for _ in range(THREADS)]
+    at_once = max(THREADS, min(folder.threads, memory // _ROOM))
+    spares = [np.empty(pack, np.uint8) for _ in range(at_once)]
 
     def encoded(i: int) -> list[Any]:
         # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
@@ -106,7 +109,9 @@ def _joined(buffers: list[Any], spares: list[Array]) -> Iterator[bytes | Array]:
     with suppress(IndexError):
         spare = spares.pop() if size <= len(spares[0]) else None
     parts = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
-    yield np.concatenate(parts, out=None if spare is None else spare[:size])
+    # Memory from malloc would stay with each of the many threads that write to object storage.
+    out = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8) if spare is None else spare
+    yield np.concatenate(parts, out=out[:size])
     if spare is not None:
         spares.append(spare)
 

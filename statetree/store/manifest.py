@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ _VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})\b')
 _ID = re.compile(rb'"id":"([0-9a-f]{32})"')
 _HEAD = 128  # the version, the checksum and the id lie in the first so many bytes
 _FOLDER = re.compile(r"arrays(?:\.([1-9]\d{0,17}))?", re.ASCII)
-_KEY = re.compile(r"(?!(?:.*/)?\.\.?(?:/|$))[\w.%~-]{1,200}(?:/[\w.%~-]{1,200})*", re.ASCII)
+_KEY_BYTES = f"{string.ascii_letters}{string.digits}_.%~-/".encode()
 
 
 @dataclass
@@ -169,9 +170,7 @@ def decode(data: bytes, where: object) -> Manifest:
             raise ValueError("its header is not one of format 1")
         forms = dict(enumerate(map(Form.from_json, doc["forms"])))
         arrays = [_entry(array, forms[array["form"]]) for array in doc["arrays"]]
-        keys = [entry.key for entry in arrays if entry.key]
-        if len(set(keys)) < len(keys):
-            raise ValueError("two arrays are stored under one key")
+        _check_keys([entry.key for entry in arrays if entry.key is not None])
         head = doc["id"], float(doc["time"]), int(doc["ranks"]), generation, doc["layout"]
         return Manifest(*head, doc["metadata"], doc["run"], arrays, doc["tree"])
 
@@ -180,9 +179,29 @@ def _entry(doc: dict[str, Any], form: Form) -> Entry:
     if not form.chunk:
         return Entry(form, data=doc["data"])
     key, first = doc["key"], doc.get("first", 0)
-    if len(key) > 1000 or not _KEY.fullmatch(key) or type(first) is not int:
+    if type(key) is not str or type(first) is not int:
+        raise ValueError("an array's key is malformed")
+    return Entry(form, "", key, None, first)
+
+
+def _check_keys(keys: list[str]) -> None:
+    if keys and not _are_sound(keys):
+        key = next(key for key in keys if not _are_sound([key]))
         raise ValueError(f"no array can be stored under the key {key[:80]!r}")
-    return Entry(form, key=key, first=first)
+    if len(set(keys)) < len(keys):
+        raise ValueError("two arrays are stored under one key")
+
+
+def _are_sound(keys: list[str]) -> bool:
+    """Whether all are paths that stay inside the folder. All at once is quicker than one by one."""
+    joined = "/".join(keys).encode(errors="replace")
+    parts = set(joined.split(b"/"))
+    return (
+        not joined.translate(None, _KEY_BYTES)
+        and parts.isdisjoint((b"", b".", b".."))
+        and max(map(len, parts)) <= 200
+        and max(map(len, keys)) <= 1000
+    )
 
 
 def read(folder: Folder) -> Manifest | None:

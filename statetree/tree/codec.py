@@ -162,7 +162,7 @@ def _node(doc: Doc, items: list[Any], has_arrays: bool) -> Any:
         if not all(type(i) is int and 0 <= i < len(items) for i in places):
             raise ValueError("a per-rank value is malformed")
         return ByRank(items, doc["which"], doc["policy"])
-    keys = [decode_value(key) for key in doc["keys"]]
+    keys = [key if type(key) is str else decode_value(key) for key in doc["keys"]]
     below = dict(zip(keys, items, strict=True))
     if len(below) < len(keys):
         raise ValueError("a key stands twice in one node")

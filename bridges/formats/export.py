@@ -8,10 +8,8 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
-import numpy as np
-
 from statetree.arrays.held import as_source, has_data, identity, is_array
-from statetree.arrays.source import Array, Source, copy
+from statetree.arrays.source import Array, Source, copy, overflowed
 from statetree.progress import Progress
 from statetree.sharding.box import Box
 from statetree.sharding.dtypes import DType, dtype_name, is_float
@@ -59,9 +57,9 @@ def write(
         for note, paths in notes.items():
             warnings.warn(f"{note}: {_some(map(shown, paths))}.", stacklevel=3)
         fill(out, progress.advance)
-        if overflowed := [shown(cast.path) for cast in plain.casts if cast.overflowed]:
+        if named := [shown(cast.path) for cast in plain.casts if cast.overflowed]:
             warnings.warn(
-                f"Values too large for {dtype} became infinite or NaN in: {_some(overflowed)}. "
+                f"Values too large for {dtype} became infinite or NaN in: {_some(named)}. "
                 "bfloat16 has the range of float32.",
                 stacklevel=3,
             )
@@ -79,8 +77,8 @@ class _Cast(Source):
 
     def read(self, box: Box, into: Array) -> None:
         copy(into, values := self._source.take(box))
-        if dtype_name(into.dtype) != "bfloat16" and not (finite := np.isfinite(into)).all():
-            self.overflowed |= bool(np.isfinite(values[~finite]).any())
+        if dtype_name(into.dtype) != "bfloat16" and overflowed(into, values):
+            self.overflowed = True
 
 
 class _Plain:

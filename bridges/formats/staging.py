@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from statetree.store.durable import fsync
+
 _SCRATCH = ".unfinished-export-"
 
 
@@ -20,7 +22,7 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
         raise FileExistsError(f"{path} already exists. Pass overwrite=True to replace it.")
     with _scratch(path.parent) as scratch:
         yield scratch / path.name
-        _sync(scratch / path.name)
+        fsync(scratch / path.name)
         if not overwrite and path.exists():
             raise FileExistsError(f"{path} was created while the export ran, and was left alone.")
         os.replace(scratch / path.name, path)
@@ -56,13 +58,13 @@ def new_folder(
         yield scratch
         new = sorted(os.listdir(scratch), key=_is_index)
         for name in new:
-            _sync(scratch / name)
+            fsync(scratch / name)
         # Readers start from the index: it goes first and comes last, so they never see a mixture.
         for name in sorted(old_files(), key=_is_index, reverse=True):
             os.unlink(path / name)
         for name in new:
             if _is_index(name):
-                _sync(path)
+                fsync(path)
             os.replace(scratch / name, path / name)
 
 
@@ -79,20 +81,9 @@ def _scratch(parent: Path) -> Iterator[Path]:
     try:
         yield scratch
         for folder in (parent, *(folder.parent for folder in made)):
-            _sync(folder)
+            fsync(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         with suppress(OSError):
             for folder in made:
                 folder.rmdir()
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(fd)

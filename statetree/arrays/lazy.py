@@ -24,7 +24,7 @@ from ..sharding.dtypes import DType, as_dtype
 from ..sharding.spec import Spec
 from . import indexing
 from .pump import BLOCK
-from .source import Array, Source, copy
+from .source import Array, Source, copy, overflowed
 
 if TYPE_CHECKING:
     from .coding import CodedPiece
@@ -349,7 +349,7 @@ def _cast(dtype: DType, values: Array) -> Array:
     result = np.empty(values.shape, dtype)
     copy(result, values)
     if "float" in dtype.name and dtype.itemsize < min(4, values.itemsize):
-        if not (finite := np.isfinite(result)).all() and np.isfinite(values[~finite]).any():
+        if overflowed(result, values):
             text = f"Values too large for {dtype.name} became infinite or NaN."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
     return result

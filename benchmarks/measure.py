@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from tests.s3 import BUCKET
+
 
 class Sample(NamedTuple):
     seconds: float  # until the last rank is done
@@ -92,9 +94,33 @@ def evict(path: str) -> None:
     dist.barrier()
 
 
+def cache(path: str) -> None:
+    """Bring a checkpoint into the page cache."""
+
+    def read(fd: int) -> None:
+        while os.read(fd, 1 << 20):
+            pass
+
+    _share(files(path), read)
+    dist.barrier()
+
+
+def _renew_bucket() -> None:
+    """SeaweedFS frees its disk when a bucket goes, but not when objects do."""
+    import boto3
+
+    client = boto3.client("s3")
+    client.delete_bucket(Bucket=BUCKET)
+    client.create_bucket(Bucket=BUCKET)
+    client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))  # which makes its first volume
+
+
 def remove(path: str) -> None:
     dist.barrier()
-    if dist.get_rank() == 0 and not path.startswith("s3:"):
+    if dist.get_rank() == 0 and path.startswith("s3:"):
+        _renew_bucket()
+        os.sync()
+    elif dist.get_rank() == 0:
         shutil.rmtree(path)
         os.sync()
     dist.barrier()

@@ -32,6 +32,7 @@ def _save(rank: int, shapes: Shapes, folder: str) -> None:
 def _warm_and_cold(read: Callable[[], Sample], path: str) -> dict[str, Sample]:
     measure.evict(path)
     cold = read()
+    measure.cache(path)
     return {"Warm": read(), "Cold": cold}
 
 

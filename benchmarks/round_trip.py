@@ -52,11 +52,12 @@ def trial(
     found = {"Save": measure.sample(save)._replace(files=len(measure.files(path)))}
     restore = partial(checked_restore, partial(peer.restore, path), tensors)
     if root.startswith("s3:"):
-        return found | {"Restore": restore()._replace(read=0)}
-    if warm:
-        found["Restore, warm"] = restore()
-    measure.evict(path)
-    found["Restore, cold"] = restore()
+        found["Restore"] = restore()._replace(read=0)
+    else:
+        if warm:
+            found["Restore, warm"] = restore()
+        measure.evict(path)
+        found["Restore, cold"] = restore()
     measure.remove(path)
     return found
 
@@ -65,6 +66,8 @@ def _contenders(work: str, ranks: int, place: str) -> list[str]:
     left_out = {"Orbax"} if ranks > 1 else set()
     if work in ("small", "large", "prime"):  # `auto` packs the first; the others have large files
         left_out.add(PACKED)
+    if (work, place) == ("large", "s3"):  # it would add six minutes to each round
+        left_out.add(DCPS[1])
     names = [OURS, PACKED, "raw", *DCPS] if place == "s3" or work == "large" else PEERS
     return [name for name in names if name not in left_out]
 
@@ -81,7 +84,8 @@ def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) ->
 
 
 def _targets(found: Samples, work: str) -> list[Target]:
-    best = {phase: min(ratio(found, phase, name) for name in DCPS) for phase in found[OURS]}
+    dcps = [name for name in DCPS if name in found]
+    best = {phase: min(ratio(found, phase, name) for name in dcps) for phase in found[OURS]}
     targets = [("256 MiB a rank", peak(found) <= 256 << 20)]
     targets.append(("save in 1.15× DCP's", ratio(found, "Save", OURS, "DCP") <= 1.15))
     if work == "small":

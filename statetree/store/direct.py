@@ -25,11 +25,11 @@ def read(fd: int, offset: int, size: int) -> Array | None:
     `fd` serves nothing else afterwards. With None the caller is to read as usual, which also gives
     any fault its proper error.
     """
-    with suppress(OSError, ValueError):  # the second for a range that the file does not have
+    with suppress(OSError):
         if (
             LEAST <= size <= MOST
             and linux.is_plain_disk(os.fstat(fd).st_dev)
-            and not linux.is_cached(fd, offset, size)
+            and not _is_cached(fd, offset + size // 2)
         ):
             # The disk wants aligned ranges and memory, which chunks and tensors are not.
             lead, buffer = offset % _ALIGN, _buffer()
@@ -38,6 +38,18 @@ def read(fd: int, offset: int, size: int) -> Array | None:
             if os.preadv(fd, [buffer[: stop + -stop % _ALIGN].data], offset - lead) >= stop:
                 return buffer[lead:stop]
     return None
+
+
+def _is_cached(fd: int, offset: int) -> bool:
+    """Asks for one byte without waiting, which costs far less than `mincore` on the whole range.
+
+    Recent kernels then fetch its page, so that a second restore of the same files caches them.
+    """
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _buffer() -> Array:

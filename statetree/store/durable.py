@@ -11,7 +11,7 @@ from ..arrays.pump import Job
 from . import linux
 
 LARGE = 256 << 10  # smaller files wait for the end
-FLUSH = 64 << 20  # after so many bytes a sync makes the disk empty its own cache, while we go on
+FLUSH = 64 << 20  # after so many bytes, a sync makes the disk empty its own cache
 MANY = 64  # with more files and folders than this, one sync of their file system is quicker
 _THREADS = 16
 
@@ -34,7 +34,7 @@ class Unsynced:
     def __init__(self, root: str) -> None:
         self._root = root
         self._keys: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock, self._flushing = threading.Lock(), threading.Lock()
         self._whole: bool | None = None  # whether the file system can be synced as a whole
         self._unflushed = 0
 
@@ -51,20 +51,27 @@ class Unsynced:
 
     def add(self, key: str, size: int) -> None:
         path = f"{self._root}/{key}"
-        if size >= LARGE and (not self._whole or self._is_time_to_flush(size)):
+        if size >= LARGE and not self._whole:
             fsync(path)
         else:
             self._keys.add(key)
             if size >= LARGE:
-                linux.start_writing(path)
+                self._send(path, size)
         while key:
             key = os.path.dirname(key)
             self._keys.add(key)
 
-    def _is_time_to_flush(self, size: int) -> bool:
+    def _send(self, path: str, size: int) -> None:
+        """Start a file on its way. Now and then one thread waits for it, while the others go on."""
         with self._lock:
             due, self._unflushed = divmod(self._unflushed + size, FLUSH)
-        return due > 0
+        if not (due and self._flushing.acquire(blocking=False)):
+            linux.start_writing(path)
+            return
+        try:
+            fsync(path)
+        finally:
+            self._flushing.release()
 
     def jobs(self) -> Iterator[Job]:
         """Once these have run, all that was added is durable."""

@@ -1,13 +1,10 @@
 """What Linux offers for files beyond Python's `os`, and where it can be relied on."""
 
 import ctypes
-import mmap
 import os
 import re
 import sys
 from functools import cache, lru_cache
-
-import numpy as np
 
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 
@@ -39,16 +36,6 @@ def start_writing(path: str) -> None:
         _libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
     finally:
         os.close(fd)
-
-
-def is_cached(fd: int, offset: int, size: int) -> bool:
-    """Whether most of that range is in the page cache. Of others' files, Linux always says so."""
-    lead = offset % mmap.PAGESIZE
-    pages = np.ones(-(-(lead + size) // mmap.PAGESIZE), np.uint8)
-    with mmap.mmap(fd, lead + size, access=mmap.ACCESS_READ, offset=offset - lead) as mapped:
-        start = ctypes.c_void_p(np.frombuffer(mapped, np.uint8).ctypes.data)
-        _libc().mincore(start, ctypes.c_size_t(lead + size), ctypes.c_void_p(pages.ctypes.data))
-    return bool(2 * np.count_nonzero(pages & 1) > len(pages))
 
 
 @cache

@@ -10,8 +10,7 @@ from functools import partial
 from ..arrays.pump import Job
 from . import linux
 
-LARGE = 256 << 10  # smaller files wait for the end
-FLUSH = 64 << 20  # after so many bytes, a sync makes the disk empty its own cache
+LARGE = 1 << 20  # smaller files wait for the end
 MANY = 64  # with more files and folders than this, one sync of their file system is quicker
 _THREADS = 16
 
@@ -34,9 +33,8 @@ class Unsynced:
     def __init__(self, root: str) -> None:
         self._root = root
         self._keys: set[str] = set()
-        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
         self._whole: bool | None = None  # whether the file system can be synced as a whole
-        self._unflushed = 0
 
     def expect(self) -> None:
         """Call before a write: `syncfs` reports the errors since its descriptor was opened."""
@@ -56,22 +54,10 @@ class Unsynced:
         else:
             self._keys.add(key)
             if size >= LARGE:
-                self._send(path, size)
+                linux.start_writing(path)
         while key:
             key = os.path.dirname(key)
             self._keys.add(key)
-
-    def _send(self, path: str, size: int) -> None:
-        """Start a file on its way. Now and then one thread waits for it, while the others go on."""
-        with self._lock:
-            due, self._unflushed = divmod(self._unflushed + size, FLUSH)
-        if not (due and self._flushing.acquire(blocking=False)):
-            linux.start_writing(path)
-            return
-        try:
-            fsync(path)
-        finally:
-            self._flushing.release()
 
     def jobs(self) -> Iterator[Job]:
         """Once these have run, all that was added is durable."""

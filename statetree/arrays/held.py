@@ -36,7 +36,7 @@ class Held(Source):
 
     def has_replicas(self) -> bool:
         """Whether other ranks hold these parts too. Of a part cut by hand, presumably not."""
-        if self.spec.sharding is None:
+        if self.spec.sharding is None or self.spec.sharding.flat != self.flat:
             return any(region.size == self.spec.size for region, _ in self.parts)
         return any(_is_replica(self.spec, region) for region, _ in self.parts if region.size)
 
@@ -73,7 +73,10 @@ class Held(Source):
 
 @lru_cache(maxsize=256)
 def _is_replica(spec: Spec, region: Box) -> bool:
-    return spec.sharding is not None and len(spec.sharding.holders(spec.shape, region)) > 1
+    """A `Shard` that is only filled need not lie where its sharding says."""
+    if spec.sharding is None or region not in spec.sharding.touching(spec.shape, region):
+        return False
+    return len(spec.sharding.holders(spec.shape, region)) > 1
 
 
 def is_array(leaf: Any) -> bool:

@@ -29,7 +29,7 @@ def read(fd: int, offset: int, size: int) -> Array | None:
         if (
             LEAST <= size <= MOST
             and linux.is_plain_disk(os.fstat(fd).st_dev)
-            and not _is_cached(fd, offset + size // 2)
+            and not linux.is_cached(fd, offset + size // 2)
         ):
             # The disk wants aligned ranges and memory, which chunks and tensors are not.
             lead, buffer = offset % _ALIGN, _buffer()
@@ -38,18 +38,6 @@ def read(fd: int, offset: int, size: int) -> Array | None:
             if os.preadv(fd, [buffer[: stop + -stop % _ALIGN].data], offset - lead) >= stop:
                 return buffer[lead:stop]
     return None
-
-
-def _is_cached(fd: int, offset: int) -> bool:
-    """Asks for one byte without waiting, which costs far less than `mincore` on the whole range.
-
-    Recent kernels then fetch its page, so that a second restore of the same files caches them.
-    """
-    try:
-        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _buffer() -> Array:

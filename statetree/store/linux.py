@@ -1,12 +1,14 @@
 """What Linux offers for files beyond Python's `os`, and where it can be relied on."""
 
 import ctypes
+import errno
 import os
 import re
 import sys
 from functools import cache, lru_cache
 
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+_NO_WAIT = 8  # RWF_NOWAIT, which a Python that was built for an old glibc lacks
 
 
 @lru_cache(maxsize=64)
@@ -36,6 +38,19 @@ def start_writing(path: str) -> None:
         _libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
     finally:
         os.close(fd)
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    """False if that byte is known not to be in the page cache. `mincore` would cost far more.
+
+    Recent kernels then fetch its page, so the next to ask about the same byte hears True.
+    """
+    if not hasattr(_libc(), "preadv2"):
+        return True
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    failed = _libc().preadv2(fd, vector, 1, ctypes.c_int64(offset), _NO_WAIT) < 0
+    return not (failed and ctypes.get_errno() == errno.EAGAIN)
 
 
 @cache

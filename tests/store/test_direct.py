@@ -148,3 +148,15 @@ def cached_after_restores(rank, path):
 def test_what_several_ranks_read_goes_through_the_cache(tmp_path):
     rows, *shared = on_ranks(2, cached_after_restores, tmp_path / "c")[0]
     assert rows < 0.75 and min(shared) > 0.9
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_shard_is_filled_where_it_lies_whatever_its_sharding_says(tmp_path, flat):
+    elsewhere = st.BoxSharding({0: [((0,), (4,))]}, flat=flat)
+    st.save({"w": np.arange(8.0)}, tmp_path / "c")
+    assert on_ranks(2, restored_shard, tmp_path / "c", elsewhere) == [[2, 3, 4]] * 2
+
+
+def restored_shard(rank, path, sharding):
+    target = st.Shard(np.zeros(3), (8,), (2,), sharding=sharding)
+    return st.restore({"w": target}, path)["w"].data.tolist()

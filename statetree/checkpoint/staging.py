@@ -1,10 +1,8 @@
 """One copy of a rank's share in host memory, which each background save uses again."""
 
-import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -14,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import registry
-from ..arrays import pump
+from ..arrays import pages, pump
 from ..arrays.coding import Coded
 from ..arrays.form import Write
 from ..arrays.held import Held, host
@@ -28,7 +26,6 @@ from ..store import writer
 from .call import Call
 
 _ALIGN = 64
-_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which Python does not name
 
 
 class _Wanted(NamedTuple):
@@ -104,9 +101,9 @@ def _object(write: Write, array: Source) -> _Wanted:
 def _copy(wanted: Sequence[_Wanted], memory: int, call: Call) -> list[Array]:
     """The arrays that this gives take the place of those of the last call."""
     sizes = [-(-prod(w.box.shape) * w.dtype.itemsize // _ALIGN) * _ALIGN for w in wanted]
-    pages = _pages(sum(sizes))
+    room = _room(sum(sizes))
     starts = accumulate(sizes, initial=0)
-    slots = [np.ndarray(w.box.shape, w.dtype, pages.bytes, next(starts)) for w in wanted]
+    slots = [np.ndarray(w.box.shape, w.dtype, room.bytes, next(starts)) for w in wanted]
     torch = (bridge := registry.torch_bridge()) and bridge.process
     on_device, on_host = [], []
     for slot, what in zip(slots, wanted, strict=True):
@@ -117,7 +114,7 @@ def _copy(wanted: Sequence[_Wanted], memory: int, call: Call) -> list[Array]:
         else:
             on_host.append((slot, what))
     if on_device:
-        pages.unpin = pages.unpin or torch.pin(pages.bytes)
+        room.unpin = room.unpin or torch.pin(room.bytes)
         torch.copy_from_cuda(on_device)
     jobs = _jobs(on_host, torch, threads := _threads(call, torch))
     if threads > 1:
@@ -167,28 +164,23 @@ def _jobs(copies: Sequence[tuple[Array, _Wanted]], torch: Any, threads: int) -> 
     yield Job(size, partial(run, batch), threads)
 
 
-class _Pages:
+class _Room:
     """Memory of the process's own, locked in place once a device copies into it."""
 
     def __init__(self, size: int) -> None:
-        pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
-        if sys.platform == "linux":
-            # Pages shared with a forked DataLoader worker would each be copied at the next write.
-            for advice in (_WIPE_ON_FORK, mmap.MADV_HUGEPAGE):
-                with suppress(OSError):
-                    pages.madvise(advice)
-        self.bytes = np.frombuffer(pages, np.uint8)
+        # Pages shared with a forked DataLoader worker would each be copied at the next write.
+        self.bytes = pages.new(max(size, 1), pages.WIPE_ON_FORK, pages.HUGE)
         self.unpin: Callable[[], None] | None = None
 
 
-_kept: list[_Pages] = []
+_kept: list[_Room] = []
 os.register_at_fork(after_in_child=_kept.clear)
 
 
-def _pages(size: int) -> _Pages:
-    """They only grow, so that a small save between two large ones costs neither anything."""
+def _room(size: int) -> _Room:
+    """It only grows, so that a small save between two large ones costs neither anything."""
     if not _kept or len(_kept[0].bytes) < size:
         if _kept and (unpin := _kept.pop().unpin):
             unpin()
-        _kept.append(_Pages(size + size // 64))  # room for a tree that grows a little
+        _kept.append(_Room(size + size // 64))  # for a tree that grows a little
     return _kept[0]

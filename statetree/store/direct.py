@@ -1,19 +1,17 @@
 """Reads from a local disk past the page cache, which takes longer to fill than the disk to read."""
 
 import fcntl
-import mmap
 import os
 import threading
 from contextlib import suppress
 
-import numpy as np
-
+from ..arrays import pages
 from ..arrays.source import Array
 from . import linux
+from .folder import LARGEST_REQUEST
 
 LEAST = 256 << 10  # a shorter read gains nothing
-MOST = 5 << 20  # each thread that reads keeps a buffer of this size
-MEMORY = 32 << 20  # a smaller budget has no room for those buffers
+MEMORY = 32 << 20  # a smaller budget has no room for the buffer that each thread keeps
 _ALIGN = 4096
 
 _thread = threading.local()
@@ -27,7 +25,7 @@ def read(fd: int, offset: int, size: int) -> Array | None:
     """
     with suppress(OSError):
         if (
-            LEAST <= size <= MOST
+            size <= LARGEST_REQUEST
             and linux.is_plain_disk(os.fstat(fd).st_dev)
             and not linux.is_cached(fd, offset + size // 2)
         ):
@@ -42,9 +40,7 @@ def read(fd: int, offset: int, size: int) -> Array | None:
 
 def _buffer() -> Array:
     if not hasattr(_thread, "buffer"):
-        pages = mmap.mmap(-1, MOST + (1 << 20), mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)  # so that a request to the disk has few parts
-        _thread.buffer = np.frombuffer(pages, np.uint8)
+        # Huge pages, so that a request to the disk has few parts.
+        _thread.buffer = pages.new(LARGEST_REQUEST + (1 << 20), pages.HUGE)
     buffer: Array = _thread.buffer
     return buffer

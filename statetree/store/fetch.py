@@ -13,9 +13,8 @@ from ..arrays.pump import Job
 from ..arrays.source import Array, copy
 from ..sharding.box import Box, Shape, ceil_div, cells, points, ravel
 from . import objects
-from .folder import Damaged, Folder
+from .folder import LARGEST_REQUEST, REQUEST, Damaged, Folder
 
-_REQUEST = 4 << 20
 _BUFFERS = 1000  # one system call takes 1,024
 
 
@@ -51,7 +50,7 @@ def _put(values: Shape, axis: int, value: int) -> Shape:
 
 
 def _runs(grid: Grid, box: Box) -> Iterator[Run]:
-    most = max(1, min(_REQUEST // grid.chunk_bytes, _BUFFERS // 2 - 1))
+    most = max(1, min(REQUEST // grid.chunk_bytes, _BUFFERS // 2 - 1))
     for cell in points(cells(box, grid.object)):
         held = grid.box(cell)
         wanted = box.intersect(held) or held
@@ -139,7 +138,7 @@ class Fetch(Job):
         if not (
             isinstance(other, Fetch)
             and other.offset == self.offset + self.size
-            and self.size + other.size <= _REQUEST + (_REQUEST >> 2)
+            and self.size + other.size <= LARGEST_REQUEST
             and self.buffers + other.buffers <= _BUFFERS
         ):
             return False

@@ -12,6 +12,9 @@ from ..arrays.source import Array
 
 PathLike = str | os.PathLike[str]
 
+REQUEST = 4 << 20  # the bytes worth asking for at once
+LARGEST_REQUEST = REQUEST + REQUEST // 4  # with the neighbours that a request has taken in
+
 
 class Damaged(Exception):
     """A file is not what the manifest says. The text goes after the file's name: "is missing"."""

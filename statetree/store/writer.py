@@ -1,13 +1,11 @@
 """Turns a rank's share of the objects into jobs that write them, in either layout."""
 
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from ..arrays import pages
 from ..arrays.form import Write
 from ..arrays.pump import THREADS, Job
 from ..arrays.source import Array, Source
@@ -18,6 +16,7 @@ from .folder import Folder
 from .manifest import Manifest, folder_name
 
 _LARGE = 1 << 20
+_LONG = 64 << 10
 _ROOM = 16 << 20  # what a job for an object of the usual size holds
 
 
@@ -59,7 +58,7 @@ def write_jobs(
     sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
     pack = min(packs.PACK, memory // 8)
     at_once = max(THREADS, min(folder.threads, memory // _ROOM))
-    spares = [np.empty(pack, np.uint8) for _ in range(at_once)]
+    spares = [pages.new(pack, pages.HUGE) for _ in range(at_once)]
 
     def encoded(i: int) -> list[Any]:
         # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
@@ -102,16 +101,19 @@ def write_jobs(
 def _joined(buffers: list[Any], spares: list[Array]) -> Iterator[bytes | Array]:
     """The buffers end to end: in one of `spares` if possible, as new memory is slow to touch."""
     size = sum(map(len, buffers))
-    if size < _LARGE or size < len(buffers) * (_LARGE // 64):
-        yield b"".join(buffers)  # NumPy lets other threads run, but costs more for each buffer
+    if size < _LARGE:
+        yield b"".join(buffers)
         return
     spare = None
     with suppress(IndexError):
         spare = spares.pop() if size <= len(spares[0]) else None
-    parts = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
-    # Memory from malloc would stay with each of the many threads that write to object storage.
-    out = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8) if spare is None else spare
-    yield np.concatenate(parts, out=out[:size])
+    out = pages.new(size) if spare is None else spare[:size]
+    view, at = out.data, 0
+    for buffer in buffers:
+        # NumPy lets other threads run during a copy, which is worth it only for a long one.
+        (out if len(buffer) >= _LONG else view)[at : at + len(buffer)] = memoryview(buffer)
+        at += len(buffer)
+    yield out
     if spare is not None:
         spares.append(spare)
 

@@ -244,7 +244,7 @@ def test_a_failure_on_one_rank_comes_out_of_every_future(rank, folder):
     with file_size_limit(1000, rank == 1):
         error = st.save_async(tree, folder / "ckpt").exception()
     assert error.errno == errno.EFBIG and "On rank 1" in str(error)
-    with before(staging, "_pages", no_memory, rank == 1):
+    with before(staging, "_room", no_memory, rank == 1):
         error = st.save_async(tree, folder / "ckpt").exception()
     assert isinstance(error, MemoryError) and "On rank 1" in str(error)
     error = st.save_async({"w": np.ones(3 + rank)}, folder / "ckpt").exception()

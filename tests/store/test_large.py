@@ -27,6 +27,14 @@ def test_large_objects_keep_their_bytes(request, place, layout, memory):
         assert np.array_equal(found[name][:], values), name
 
 
+@pytest.mark.parametrize("place", ["path", "s3_url"])
+def test_large_packs_of_short_leaves_keep_their_bytes(request, place):
+    random, where = np.random.default_rng(0), request.getfixturevalue(place)
+    tree = {f"w{i}": random.random(2000 if i % 100 else 20_000) for i in range(700)}
+    st.save(tree, where, layout="packed", memory=16 << 20)  # more packs than there are buffers
+    np.testing.assert_equal(st.load(where), tree)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_large_write_that_fails_names_its_file_and_leaves_nothing(path, layout):
     with file_size_limit(1 << 20), pytest.raises(OSError, match=r"write .*ckpt/arrays/.*too large"):

@@ -80,6 +80,10 @@ def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) ->
     tensors = [local(tensor) for tensor in state.values()]
     warm = work != "large"  # the state and its files do not fit in memory together
     trials = {name: partial(trial, PEERS[name](state), tensors, root, warm) for name in names}
+    if not root.startswith("s3:"):
+        # A virtual machine is slow to touch memory that lay idle, which would hit only the first.
+        PEERS["raw"](state).save(f"{root}/first")
+        measure.remove(f"{root}/first")
     return measure.interleave(trials, repeats)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from . import objects
 from .folder import LARGEST_REQUEST, REQUEST, Damaged, Folder
 
 _BUFFERS = 1000  # one system call takes 1,024
+_FEW = 8
 
 
 class Run(NamedTuple):
@@ -35,14 +36,14 @@ class Run(NamedTuple):
 
 
 def runs(grid: Grid, box: Box) -> Iterator[Run] | tuple[Run, ...]:
-    """The runs that cover `box`. Small leaves repeat their shapes, so theirs are remembered."""
-    small = box.size * grid.dtype.itemsize <= 1 << 20
-    return _remembered(grid, box) if small else _runs(grid, box)
+    """The runs that cover `box`. Layers repeat their shapes, so short lists are remembered."""
+    first = _first_runs(grid, box)
+    return first if len(first) < _FEW else _runs(grid, box)
 
 
 @lru_cache(maxsize=256)
-def _remembered(grid: Grid, box: Box) -> tuple[Run, ...]:
-    return tuple(_runs(grid, box))
+def _first_runs(grid: Grid, box: Box) -> tuple[Run, ...]:
+    return tuple(islice(_runs(grid, box), _FEW))
 
 
 def _put(values: Shape, axis: int, value: int) -> Shape:

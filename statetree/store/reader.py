@@ -4,18 +4,19 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from ..arrays import pump
 from ..arrays.coding import CodedPiece
-from ..arrays.form import Entry, Tile
+from ..arrays.form import Entry, Grid, Tile
 from ..arrays.lazy import InlineArray, LazyArray
 from ..arrays.pump import Job
 from ..arrays.source import Array, as_boxes, span_jobs
 from ..errors import CorruptError
-from ..sharding.box import Box, Shape, flat_span, ravel
+from ..sharding.box import Box, Shape, cells, flat_span, ravel, unravel
 from ..sharding.spec import Spec
 from ..tree import codec
 from ..tree.nodes import walk
@@ -159,6 +160,7 @@ class StoredArray(LazyArray):
     def tile_jobs(self, region: Box, tile: Tile, box: Box, into: Array) -> Iterator[Job]:
         """Jobs that read `box` of the Zarr array that stores `region`."""
         stored, entry = self.stored, self.entry
+        witness = None if stored.index else _witness(str(entry.key), tile.grid)
         for run in runs(tile.grid, box):
             file = key = f"{entry.key}{tile.name}{run.name}"
             start = None
@@ -176,8 +178,7 @@ class StoredArray(LazyArray):
                 self._fail,
                 self._once,
             )
-            if start is None and not run.first and not any(run.cell):
-                # Whoever reads the first chunk checks the metadata, so that one rank does.
+            if run.cell == witness and not run.first:
                 yield Job(0, partial(self._check_metadata, region, tile), stored.folder.threads)
 
     def _find(
@@ -204,6 +205,12 @@ class StoredArray(LazyArray):
                 stored.check_metadata(name, doc)
             except Damaged as fault:
                 raise self._fail(f"{stored.prefix}/{name}", fault) from None
+
+
+def _witness(key: str, grid: Grid) -> Shape:
+    """The object whose reader checks the array's metadata: so one rank does, and each its share."""
+    counts = cells(Box.whole(grid.shape), grid.object).shape
+    return unravel(objects.seal("", key) % prod(counts), counts)
 
 
 class _TileArray(LazyArray):

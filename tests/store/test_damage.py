@@ -183,6 +183,21 @@ def test_array_metadata_is_checked_by_restore(path):
     assert same(st.load(path), whole(0))
 
 
+def test_each_arrays_metadata_is_checked_once_and_the_halves_share_that_work(path):
+    tree = {f"w{i}": np.ones((2, 1 << 17), "u1") for i in range(12)}
+    st.save(tree, path, layout="directory", memory=1 << 20)  # an object for each row
+    noticed = []
+    for name, leaf in st.open(path).items():
+        (path / "arrays" / name / "zarr.json").write_text("{}")
+        for row in (0, 1):
+            try:
+                leaf[row]
+            except st.CorruptError:
+                noticed.append((name, row))
+    assert [name for name, _ in noticed] == list(tree)
+    assert {row for _, row in noticed} == {0, 1}
+
+
 def test_verify_lists_every_damaged_leaf(saved):
     assert st.verify(saved) is None
     shutil.rmtree(saved / "arrays")

@@ -18,8 +18,8 @@ WIPE_ON_FORK = 18
 
 def new(size: int, *advice: int) -> Array:
     """`size` bytes from the start of a page. Advice that the kernel does not know is dropped."""
-    pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     for each in advice if sys.platform == "linux" else ():
         with suppress(OSError):
             pages.madvise(each)
-    return np.frombuffer(pages, np.uint8, size)
+    return np.frombuffer(pages, np.uint8)

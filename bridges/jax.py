@@ -1,14 +1,14 @@
 """What the core asks of JAX: its arrays, with their shardings, and its typed random keys."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from statetree.arrays.kinds import ArrayKind, Part
-from statetree.arrays.source import Array
+from statetree.arrays.kinds import ArrayKind, Copy, Part
+from statetree.arrays.source import Array, copy
 from statetree.errors import StateTreeError
 from statetree.live import Bridge
 from statetree.registry import LiveObject
@@ -152,7 +152,9 @@ class JaxKind(ArrayKind):
         if not self.has_data(array):
             return [Part(Box.whole(tuple(array.shape)), None)]
         shards = (shard for shard in array.addressable_shards if shard.replica_id == 0)
-        return [Part(_box(shard.index, array.shape), shard.data) for shard in shards]
+        parts = (Part(_box(shard.index, array.shape), shard.data) for shard in shards)
+        # On the host NumPy's view takes a shard's place, since a slice of that is no copy.
+        return [Part(box, x if (view := self.view(x)) is None else view) for box, x in parts]
 
     def identity(self, array: Any) -> tuple[Hashable, ...]:
         return (id(array),)
@@ -183,12 +185,15 @@ class JaxKind(ArrayKind):
         on_host = isinstance(data, jax.Array) and all(d.platform == "cpu" for d in data.devices())
         return np.asarray(data) if on_host else None
 
-    def fetch(self, data: Any) -> Array:
+    def to_host(self, copies: Sequence[Copy]) -> None:
         with jax.enable_x64(True):
-            return np.asarray(data.copy())  # JAX keeps the host copy for as long as the array
+            for values, data in copies:
+                copy(values, np.asarray(data.copy()))  # JAX keeps a host copy as long as its array
 
-    def put(self, data: _Window, values: Array) -> None:
-        data.buffer.put(data.at, values)
+    def from_host(self, copies: Sequence[Copy]) -> None:
+        for values, window in copies:
+            # JAX may go on using the memory that it is given, which must not be a shared buffer.
+            window.buffer.put(window.at, values if values.flags.owndata else values.copy())
 
 
 def _is_key(obj: Any) -> bool:
@@ -218,5 +223,5 @@ BRIDGES = (Bridge(_is_key, lambda key, _: _open_key(key)),)
 
 
 def kind_of(cls: type[Any]) -> ArrayKind | None:
-    ours = jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer, _Loading, _Buffer
+    ours = jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer, _Loading, _Buffer, _Window
     return KIND if issubclass(cls, ours) else None

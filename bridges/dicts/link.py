@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from statetree.arrays.held import Held
 from statetree.arrays.source import Array, Source
-from statetree.registry import require_kind
+from statetree.arrays.staging import from_host
 from statetree.sharding.box import Box, unflatten
 from statetree.sharding.shardings import Sharding
 from statetree.sharding.spec import Spec
@@ -26,6 +27,15 @@ class Link:
     ranks: Sequence[int]
     group: Any
     error: Exception | None = None
+
+    @cached_property
+    def _is_whole_group(self) -> bool:
+        return len(self.ranks) == dist.get_world_size(self.group)
+
+    def connect(self) -> None:
+        """NCCL sets a group up in its first call, which hangs unless all of its ranks make it."""
+        if self._is_whole_group:
+            dist.all_reduce(torch.zeros(1, device=self._device()), group=self.group)
 
     def routes(self, have: Spec, want: Sharding) -> Iterator[tuple[int, int, Box]]:
         """Each box that this rank sends or gets, as `(from, to, box)`, in the order of all."""
@@ -56,7 +66,12 @@ class Link:
                 size = box.size * have.dtype.itemsize
                 arriving.append((box, torch.empty(size, dtype=torch.uint8, device=self._device())))
                 operations.append(dist.P2POp(dist.irecv, arriving[-1][1], sender, self.group))
-        for work in dist.batch_isend_irecv(operations) if operations else ():
+        if self._is_whole_group and operations:
+            started = dist.batch_isend_irecv(operations)
+        else:
+            # One by one they connect just the two ranks, and cannot deadlock: all keep one order.
+            started = [each.op(each.tensor, each.peer, self.group) for each in operations]
+        for work in started:
             work.wait()
         for box, data in arriving:
             _put(target, box, to_numpy(data.cpu()).view(have.dtype).reshape(box.shape))
@@ -70,10 +85,13 @@ class Link:
 
     def _device(self) -> torch.device:
         config = dist.get_backend_config(self.group)  # such as "cpu:gloo,cuda:nccl"
+        bound = getattr(self.group or dist.group.WORLD, "bound_device_id", None)
+        if bound is not None and "cpu:" not in config:
+            return bound  # type: ignore[no-any-return]
         return torch.device("cpu" if "cpu:" in config else config.partition(":")[0])
 
 
 def _put(target: Held, box: Box, values: Array) -> None:
     for mine, data in target.boxes():
         if both := box.intersect(mine):
-            require_kind(data).put(data[both.index(mine)], values[both.index(box)])
+            from_host([(values[both.index(box)], data[both.index(mine)])])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from statetree.arrays import pump
+from statetree.arrays import pump, staging
 from statetree.arrays.held import Held, as_source, empty_like, has_data, hold
 from statetree.arrays.source import Array, Source
 from statetree.checkpoint.call import Call
@@ -28,6 +28,7 @@ from statetree.tree.paths import Path, shown
 from statetree.tree.states import Group, ObjectState
 from statetree.tree.values import Doc, dumps
 
+from ..pytorch.devices import synchronize
 from ..pytorch.flat_state import mapped
 from .link import Link
 from .subject import is_dense, ranks_of, sharding_of
@@ -114,7 +115,10 @@ class Pool:
                 wishes[label] = [want and want.to_json(), serves]
         # Whatever else can fail has failed by the end of this round, before a rank waits for data.
         moves = call.agree([wishes], self._moves)
+        synchronize()  # for the arrays that were just made, too
         link = Link(call.world.rank, call.world.ranks, group)
+        if moves:
+            link.connect()
         for label, want in moves.items():
             source = as_source(arrays[label][1])
             link.move(source, self.uneven[label], hold(targets[label]), Sharding.from_json(want))
@@ -213,5 +217,5 @@ def _copy(leaf: Any, target: Any) -> Any:
     if isinstance(source, Held) and source.spec.sharding == sharding_of(target):
         if next(source.coded(Box.whole(source.spec.shape)), None):
             target = empty_like(leaf)  # low-bit state keeps its codes
-    pump.run(hold(target).fill(source, lambda: None))
+    pump.run(staging.read_jobs(hold(target).fill(source, lambda: None)))
     return target

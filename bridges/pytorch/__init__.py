@@ -9,9 +9,10 @@ from statetree.live import Bridge
 from statetree.registry import in_place
 
 from . import fsdp1, loaders, modules, optimizers, sparse, subclasses, zero
+from .devices import get_rng, set_rng, synchronize
 from .dtensors import DTENSOR, is_dtensor_type
 from .permuted import PERMUTED, PermutedShard
-from .process import get_rng, set_rng, synchronize, world
+from .process import world
 from .tensors import TENSOR
 
 __all__ = ["BRIDGES", "KIND", "MAKERS", "get_rng", "kind_of", "set_rng", "synchronize", "world"]
@@ -41,3 +42,7 @@ def kind_of(cls: type[Any]) -> ArrayKind | None:
     if not issubclass(cls, torch.Tensor):
         return PERMUTED if cls is PermutedShard else None
     return DTENSOR if is_dtensor_type(cls) else TENSOR
+
+
+def copies_in_parallel() -> bool:
+    return torch.get_num_threads() > 1

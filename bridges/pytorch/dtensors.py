@@ -15,6 +15,7 @@ from statetree.sharding.dtypes import DType
 from statetree.sharding.mesh import Mesh
 from statetree.sharding.spec import Spec
 
+from .meta import default_device, shard_device
 from .placements import sharding_of
 from .tensors import TENSOR, TensorKind, swap_in, torch_dtype
 
@@ -42,6 +43,13 @@ def local_tensor(tensor: Any) -> torch.Tensor:
         elif type(tensor).__name__ == _FLOAT8_WEIGHT:
             tensor = tensor._tensor
     return tensor  # type: ignore[no-any-return]
+
+
+def device_of(tensor: Any) -> torch.device:
+    """Where the tensor's local data is or, if it has none yet, where that belongs."""
+    if is_dtensor_type(type(tensor)):
+        return shard_device(local_tensor(tensor), tensor.device_mesh)
+    return default_device() if tensor.is_meta else tensor.device
 
 
 def wrap_like(like: Any, local: torch.Tensor) -> torch.Tensor:
@@ -122,7 +130,7 @@ class DTensorKind(TensorKind):
 
     def empty(self, spec: Spec, like: Any = None) -> torch.Tensor:
         local, dtype = local_tensor(like), torch_dtype(spec.dtype)
-        device = torch.device(like.device_mesh.device_type) if local.is_meta else local.device
+        device = device_of(like)
         if tuple(like.shape) != spec.shape:
             return torch.empty(spec.shape, dtype=dtype, device=device)
         if local.is_meta:
@@ -131,7 +139,7 @@ class DTensorKind(TensorKind):
 
     def writable(self, array: Any) -> torch.Tensor:
         if not self.has_data(array):
-            self.materialize(array, torch.device(array.device_mesh.device_type))
+            self.materialize(array, device_of(array))
         TENSOR.writable(local_tensor(array))
         if type(array._local_tensor).__name__ == _FLOAT8_WEIGHT:
             array._local_tensor._precomputed_scale = None  # it is that of the old values

@@ -1,39 +1,50 @@
 """torchao's low-bit optimizer state: tensor subclasses that hold codes and scales."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from statetree.arrays.coding import Coded, Coding
 from statetree.arrays.source import Array
+from statetree.arrays.staging import host_values
 
 _BITS = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}
 
 
-def is_coded(tensor: torch.Tensor) -> bool:
+# Each moment has a table of its own on its device, which never changes. These are their bytes.
+_tables = WeakIdKeyDictionary()
+
+
+def is_coded(tensor: object) -> bool:
     kind = type(tensor)
     return kind.__name__ in _BITS and kind.__module__.startswith("torchao.")
 
 
+def read_tables(leaves: Iterable[Any]) -> None:
+    """Bring the tables of these moments to the host, with one wait for the device."""
+    tables = [leaf.qmap for leaf in leaves if is_coded(leaf) and hasattr(leaf, "qmap")]
+    tables = [table for table in tables if table not in _tables]
+    for table, values in zip(tables, host_values(tables), strict=True):
+        _tables[table] = values.astype("<f4").tobytes()
+
+
 def coded(tensor: Any) -> Coded:
-    table = getattr(tensor, "qmap", None)
-    coding = Coding(
-        _BITS[type(tensor).__name__],
-        tensor.block_size,
-        None if table is None else table.cpu().numpy().astype("<f4").tobytes(),
-    )
+    read_tables([tensor])
+    table = _tables[tensor.qmap] if hasattr(tensor, "qmap") else None
+    coding = Coding(_BITS[type(tensor).__name__], tensor.block_size, table)
     return Coded(coding, tensor.codes.view(-1), tensor.scale, partial(_encode, tensor))
 
 
 def _encode(like: Any, values: Array) -> tuple[Array, Array]:
     """Quantize whole blocks with torchao's own code, by copying them into a new state."""
-    from .tensors import TENSOR
-
     signed = {"signed": like.signed} if hasattr(like, "signed") else {}
     state = type(like).zeros(values.shape, block_size=like.block_size, device="cpu", **signed)
     state.copy_(torch.from_numpy(values))
-    return TENSOR.fetch(state.codes), TENSOR.fetch(state.scale)
+    codes, scales = host_values([state.codes, state.scale])
+    return codes, scales
 
 
 def empty_like(tensor: Any) -> torch.Tensor:

@@ -16,7 +16,7 @@ from statetree.tree.states import Member, ModelState, versioned
 
 from . import names, upgrades
 from .dtensors import is_dtensor_type, local_tensor
-from .tensors import default_device
+from .meta import default_device, note_offloaded
 
 
 class Module(LiveModel):
@@ -32,6 +32,7 @@ class Module(LiveModel):
         wrapped = any(names.wrapped_name(m) for _, _, m in self.tree)
         # FSDP2 reshards here, so this comes before any look at the parameters.
         raw = _state_dict(module)
+        note_offloaded(m for _, _, m in self.tree)
         self.keys = {names.canonical(module, key) if wrapped else key: key for key in raw}
         if len(self.keys) < len(raw):
             raise ValueError(

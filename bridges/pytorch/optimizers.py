@@ -21,9 +21,9 @@ from statetree.tree.paths import Path, text
 from statetree.tree.states import Group, ModelState, OptimizerState
 
 from . import lowbit
-from .dtensors import is_dtensor_type, local_tensor
+from .dtensors import device_of, is_dtensor_type, local_tensor
 from .parameters import Named, name_parameters
-from .tensors import default_device, torch_dtype
+from .tensors import torch_dtype
 
 
 def open_optimizer(
@@ -67,6 +67,8 @@ class Optimizer(LiveOptimizer):
                 f"This {type(optimizer).__name__} has parameters of a lazy module, which have no "
                 "shape yet. Run a forward pass first, or restore the model alone first."
             )
+        if lowbit.is_low_bit_optimizer(optimizer):
+            lowbit.read_tables(local_tensor(x) for _, x in walk(list(optimizer.state.values())))
         self.named, prefixes = name_parameters(parameters, owners())
         # The optimizer whose upgrades apply: the one that a wrapper shares its state with, if any.
         self.core = next(
@@ -133,7 +135,7 @@ class Optimizer(LiveOptimizer):
                 return self._moment(parameter, key, spec, current)
             if is_dtensor_type(type(current)) and tuple(current.shape) == spec.shape:
                 return require_kind(current).empty(spec, current)
-            device = torch.device("cpu") if key == ("step",) else _device(parameter)
+            device = torch.device("cpu") if key == ("step",) else device_of(parameter)
             return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
 
     def _moment(self, parameter: Any, key: Path, spec: Spec, current: Any) -> Any:
@@ -214,7 +216,8 @@ def _place_steps(optimizer: TorchOptimizer) -> None:
         for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
             entry = optimizer.state.get(parameter) or {}
             if torch.is_tensor(entry.get("step")):
-                entry["step"] = entry["step"].to(_device(parameter))
+                device = device_of(parameter)
+                entry["step"] = entry["step"].to(device, non_blocking=device.type != "cpu")
 
 
 def _spec(tensor: Any, path: Path = ()) -> Spec:
@@ -244,14 +247,6 @@ def _note(spec: Spec, parameter: Any, entry: dict[Any, Any]) -> dict[str, Any]:
     return note
 
 
-def _device(parameter: Any) -> torch.device:
-    if not local_tensor(parameter).is_meta:
-        return local_tensor(parameter).device
-    if is_dtensor_type(type(parameter)):
-        return torch.device(parameter.device_mesh.device_type)
-    return default_device()
-
-
 def _with_data(parameter: Any) -> Any:
     """The parameter or, if it is still on the meta device, a tensor as it is going to be."""
     is_meta = local_tensor(parameter).is_meta
@@ -261,7 +256,7 @@ def _with_data(parameter: Any) -> Any:
 def _moment(parameter: Any, spec: Spec) -> torch.Tensor:
     if is_dtensor_type(type(parameter)):
         return require_kind(parameter).empty(spec, parameter)  # type: ignore[no-any-return]
-    dtype, device = torch_dtype(spec.dtype), _device(parameter)
+    dtype, device = torch_dtype(spec.dtype), device_of(parameter)
     if parameter.is_contiguous():
         return torch.empty(parameter.shape, dtype=dtype, device=device)
     # Fused kernels need a moment to have its parameter's strides.

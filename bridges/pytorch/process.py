@@ -1,24 +1,19 @@
-"""What belongs to the process rather than to a tree: its ranks, its devices and its generators."""
+"""What belongs to the process rather than to a tree: its ranks, and the store that they share."""
 
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from statetree.arrays.source import Array
 from statetree.checkpoint.world import World
-
-from .tensors import from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSET = b"\0unset"
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # A connection to each job's store. It must not keep the store's server, and so its port, alive.
 _connections: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -108,78 +103,3 @@ def world_of(ranks: tuple[int, ...]) -> World:
 @lru_cache(maxsize=16)
 def _prefix(ranks: tuple[int, ...]) -> str:
     return f"statetree/{blake2b(repr(ranks).encode(), digest_size=8).hexdigest()}/"
-
-
-def _accelerator() -> Any:
-    """The module of the accelerator in use, such as `torch.cuda`. This never initializes one."""
-    for name in ("cuda", "xpu"):
-        module = getattr(torch, name, None)
-        if module is not None and module.is_initialized():
-            return module
-    return None
-
-
-def synchronize() -> None:
-    """Finish the work queued by this thread: the threads that stage tensors use other streams."""
-    if module := _accelerator():
-        module.current_stream().synchronize()
-
-
-def copies_quickly(data: object) -> bool:
-    """Whether `copy_from_cpu` takes this. torch copies its usual floats faster than NumPy does."""
-    return type(data) is torch.Tensor and data.is_cpu and data.dtype in _FLOATS
-
-
-def copies_in_parallel() -> bool:
-    return torch.get_num_threads() > 1
-
-
-def copy_from_cpu(into: Array, tensor: torch.Tensor) -> None:
-    from_numpy(into).copy_(tensor)
-
-
-def is_cuda(data: object) -> bool:
-    return isinstance(data, torch.Tensor) and data.is_cuda
-
-
-def pin(memory: Array) -> Callable[[], None]:
-    """Lock host memory in place for the device's copies, and give the function that undoes it.
-
-    torch's own pinned allocator would round the size up to a power of two.
-    """
-    runtime, address = torch.cuda.cudart(), memory.ctypes.data
-    torch.cuda.check_error(runtime.cudaHostRegister(address, memory.nbytes, 1))  # 1: all devices
-    return lambda: torch.cuda.check_error(runtime.cudaHostUnregister(address))
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def copy_from_cuda(copies: Sequence[tuple[Array, torch.Tensor]]) -> None:
-    """Copy each CUDA tensor into its array, once the work queued by this thread has made it."""
-    streams = {tensor.device: _side_stream(tensor.device) for _, tensor in copies}
-    try:
-        for device, stream in streams.items():
-            stream.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(stream), torch.no_grad():
-                for into, tensor in copies:
-                    if tensor.device == device:
-                        from_numpy(into).copy_(tensor, non_blocking=True)
-    finally:
-        for stream in streams.values():
-            stream.synchronize()
-
-
-def get_rng() -> dict[str, Any]:
-    module = _accelerator()
-    on_device = {module.__name__.removeprefix("torch."): module.get_rng_state()} if module else {}
-    return {"torch": torch.get_rng_state(), **on_device}
-
-
-def set_rng(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    for name in ("cuda", "xpu"):
-        if name in state and getattr(torch, name).is_available():
-            getattr(torch, name).set_rng_state(state[name])

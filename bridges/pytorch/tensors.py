@@ -1,21 +1,23 @@
 """The array kind of torch tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 
 import numpy as np
 import torch
 
-from statetree.arrays.kinds import ArrayKind, Part
-from statetree.arrays.source import Array
+from statetree.arrays.kinds import ArrayKind, Copy, Part
+from statetree.arrays.source import Array, copy
 from statetree.sharding.box import Box
 from statetree.sharding.dtypes import ML_DTYPES, DType, as_dtype, dtype_name
 from statetree.sharding.spec import Spec
 
-from . import lowbit, subclasses
+from . import devices, lowbit, subclasses
+from .meta import default_device
 
 # NumPy cannot take these dtypes from torch, so their bits cross as integers.
 _BITS = {getattr(torch, name): name for name in ML_DTYPES if hasattr(torch, name)}
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # which torch copies faster than NumPy
 _INTEGERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
@@ -70,11 +72,6 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     """Whether several of its elements are one place in memory."""
     strides = tensor.stride()
     return 0 in strides and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
-
-
-def default_device() -> torch.device:
-    device = torch.get_default_device()
-    return torch.device("cpu") if device.type == "meta" else device
 
 
 _spec = lru_cache(maxsize=1024)(Spec)
@@ -151,14 +148,28 @@ class TensorKind(ArrayKind):
     def view(self, data: torch.Tensor) -> Array | None:
         return to_numpy(data) if data.is_cpu and not (data.is_conj() or data.is_neg()) else None
 
-    def fetch(self, data: torch.Tensor) -> Array:
-        return to_numpy(data.detach().resolve_conj().resolve_neg().cpu())
+    def to_host(self, copies: Sequence[Copy]) -> None:
+        queued = []
+        for values, data in copies:
+            if not data.is_cpu:
+                queued.append((from_numpy(values), data))
+            elif data.dtype in _FLOATS:
+                from_numpy(values).copy_(data)
+            else:
+                copy(values, to_numpy(data.resolve_conj().resolve_neg()))
+        devices.copy(queued)
 
-    def put(self, data: torch.Tensor, values: Array) -> None:
-        with torch.inference_mode(data.is_inference()), torch.no_grad():
-            data.copy_(from_numpy(values))
-        if data.is_cuda:  # this is not the user's thread, so it may not be the user's stream
-            torch.cuda.current_stream(data.device).synchronize()
+    def from_host(self, copies: Sequence[Copy]) -> None:
+        devices.copy([(data, from_numpy(values)) for values, data in copies])
+
+    def is_on_device(self, data: torch.Tensor) -> bool:
+        return not data.is_cpu and devices.has_streams(data.device)
+
+    def pin(self, memory: Array, data: torch.Tensor) -> Callable[[], object] | None:
+        return devices.pin(memory, data.device)
+
+    def hashes(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return devices.hashes(arrays)
 
 
 TENSOR = TensorKind()

@@ -1,7 +1,8 @@
 """An in-memory array as the core sees it: the parts that this process holds, to read or to fill."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from .. import registry
 from ..sharding.box import Box, blocks, unflatten
 from ..sharding.spec import Shard, Spec
 from ..tree.paths import Path, shown
-from . import pump
+from . import pump, staging
 from .coding import Coded, CodedPiece, column_copies
 from .kinds import Part
 from .pump import BLOCK, Job
 from .source import Array, Source, as_boxes, copy
+from .staging import StagedRead
 
 
 class Held(Source):
@@ -53,17 +55,23 @@ class Held(Source):
                 if isinstance(data, Coded):
                     pump.run(_piece(mine, data).jobs(both, into[both.index(box)]))
                 else:
-                    copy(into[both.index(box)], host(data, both, mine))
+                    copy(into[both.index(box)], staging.host_values([data[both.index(mine)]])[0])
+
+    def find(self, region: Box, flat: bool = False) -> Any:
+        """The slice of one part's data that is `region`, or None if there is none."""
+        for mine, data in self.parts if flat == self.flat else () if flat else self.boxes():
+            if not isinstance(data, Coded) and region.intersect(mine) == region:
+                return data if region == mine else data[region.index(mine)]
+        return None
 
     def take(self, region: Box, flat: bool = False) -> Array:
-        if flat == self.flat:
-            for mine, data in self.parts:
-                if not isinstance(data, Coded) and region.intersect(mine) == region:
-                    return host(data, region, mine).astype(self.spec.dtype, copy=False)
-        return super().take(region, flat)
+        data = self.find(region, flat)
+        if data is None:
+            return super().take(region, flat)
+        return staging.host_values([data])[0].astype(self.spec.dtype, copy=False)
 
-    def fill(self, source: Source, requantized: Callable[[], None]) -> Iterator[Job]:
-        """Jobs that give every part its values from `source`."""
+    def fill(self, source: Source, requantized: Callable[[], None]) -> Iterator[Job | StagedRead]:
+        """The work that gives every part its values from `source`, for `staging.read_jobs`."""
         for region, data in self.parts:
             if isinstance(data, Coded):
                 yield from _fill_coded(region, data, source, requantized)
@@ -123,39 +131,35 @@ def has_data(array: Any) -> bool:
     return isinstance(array, Source) or registry.require_kind(local(array)).has_data(local(array))
 
 
-def host(data: Any, box: Box, outer: Box) -> Array:
-    """`box` of local `data` that lies at `outer`: a view if it is on the host, else a copy."""
-    kind = registry.require_kind(data)
-    view = kind.view(data)
-    if view is None:
-        return kind.fetch(data if box == outer else data[box.index(outer)])
-    return view if box == outer else view[box.index(outer)]
+def take_all(reads: Sequence[tuple[Source, Box, bool]]) -> list[Array]:
+    """`source.take(region, flat)` of each, with one wait for all that are on a device."""
+    found = [s.find(region, flat) if isinstance(s, Held) else None for s, region, flat in reads]
+    values = iter(staging.host_values([data for data in found if data is not None]))
+    return [
+        source.take(region, flat) if data is None else next(values)
+        for (source, region, flat), data in zip(reads, found, strict=True)
+    ]
 
 
 def _piece(region: Box, data: Coded) -> CodedPiece:
     return CodedPiece(region, data.coding, hold(data.codes), hold(data.scales))
 
 
-def _fill(region: Box, data: Any, source: Source, flat: bool = False) -> Iterator[Job]:
+def _fill(region: Box, data: Any, source: Source, flat: bool = False) -> Iterator[Job | StagedRead]:
     kind = registry.require_kind(data)
     view = kind.view(data)
     if view is not None:
         yield from source.jobs(region, view, flat)
         return
     dtype = kind.spec(data).dtype
-
-    def stage(block: Box) -> None:
-        values = np.empty(block.shape, dtype)
-        pump.run(source.jobs(block, values, flat))
-        kind.put(data[block.index(region)], values)
-
-    for block in blocks(region, BLOCK // dtype.itemsize):
-        yield Job(2 * block.size * dtype.itemsize, partial(stage, block))
+    limit, chunk = staging.BATCH // dtype.itemsize, prod(source.chunks or ())
+    for block in blocks(region, limit // chunk * chunk or limit):  # so that few chunks are cut
+        yield StagedRead(source, block, flat, data[block.index(region)], dtype)
 
 
 def _fill_coded(
     region: Box, data: Coded, source: Source, requantized: Callable[[], None]
-) -> Iterator[Job]:
+) -> Iterator[Job | StagedRead]:
     """Copy codes where the blocks are the saved ones, and quantize the values elsewhere."""
     coding, targets = data.coding, (data.codes, data.scales)
     if copies := column_copies(region, data, source.coded(region)):
@@ -166,8 +170,8 @@ def _fill_coded(
         values = np.empty(span.size, np.float32)
         for box, part in unflatten(span, region.shape):
             source.read(box.moved(region.offset), values[part].reshape(box.shape))
-        for target, at, new in zip(targets, coding.spans(span), data.encode(values), strict=True):
-            registry.require_kind(target).put(target[at.offset[0] : at.stop[0]], new)
+        placed = zip(data.encode(values), targets, coding.spans(span), strict=True)
+        staging.from_host((new, target[at.offset[0] : at.stop[0]]) for new, target, at in placed)
 
     gaps, done = [], 0
     shared = [(piece.shared_blocks(region, coding), piece) for piece in source.coded(region)]

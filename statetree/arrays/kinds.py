@@ -1,7 +1,7 @@
 """The array-kind protocol: all that the core needs to know about a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from ..sharding.box import Box
 from ..sharding.spec import Spec
 from .source import Array, copy
+
+Copy = tuple[Array, Any]  # an array on the host, and a part's data or a slice of it
 
 
 class Part(NamedTuple):
@@ -19,7 +21,7 @@ class Part(NamedTuple):
 
 
 class ArrayKind(ABC):
-    """One framework's arrays. The last three methods take a part's data, or a slice of it."""
+    """One framework's arrays. From `view` on, the methods take a part's data, or a slice of it."""
 
     name: str
     over_ranks = True  # False if its shardings are over the devices of one process, which has all
@@ -62,12 +64,27 @@ class ArrayKind(ABC):
     def view(self, data: Any) -> Array | None:
         """A NumPy view of the data's own memory, or None if it has to be staged."""
 
-    def fetch(self, data: Any) -> Array:
-        """The data's values on the host."""
-        return np.asarray(data)
+    def to_host(self, copies: Sequence[Copy]) -> None:
+        """Copy each data into its host array, which may have another dtype."""
+        for values, data in copies:
+            copy(values, np.asarray(data))
 
-    def put(self, data: Any, values: Array) -> None:
-        copy(data, values)
+    def from_host(self, copies: Sequence[Copy]) -> None:
+        """Copy each host array into its data."""
+        for values, data in copies:
+            copy(data, values)
+
+    def is_on_device(self, data: Any) -> bool:
+        """Whether the data is on an accelerator for which `pin` and `hashes` work."""
+        return False
+
+    def pin(self, memory: Array, data: Any) -> Callable[[], object] | None:
+        """Pin host memory for copies of `data`; give the function that undoes it, if it worked."""
+        return None
+
+    def hashes(self, arrays: Sequence[Any]) -> list[Any]:
+        """For each array, a short one on its device that depends on all of its values."""
+        raise NotImplementedError
 
 
 class NumPyKind(ArrayKind):

@@ -48,7 +48,8 @@ class Watch(Protocol):
         """Raise if the work has become pointless."""
 
 
-def _batched(jobs: Iterable[Job]) -> Iterator[Job]:
+def merged(jobs: Iterable[Job]) -> Iterator[Job]:
+    """`jobs`, with those that can run as one joined."""
     waiting: dict[Hashable, Job] = {}
     for job in jobs:
         if job.group is None:
@@ -73,7 +74,7 @@ def run(jobs: Iterable[Job], memory: int = MEMORY, watch: Watch | None = None) -
 
     A job that costs more than `memory` runs alone. Jobs that a job starts run on its thread.
     """
-    jobs = _batched(jobs)
+    jobs = merged(jobs)
     nested = getattr(_inside, "job", False)
     first = [] if watch or nested else list(islice(jobs, 2))
     if nested or (watch is None and len(first) < 2):

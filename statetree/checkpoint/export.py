@@ -43,8 +43,6 @@ def export(
         raise ValueError(f"export writes to a local path. Export there, and copy that to {folder}.")
     cast, limit = None if dtype is None else _float(dtype), _bytes(max_shard_size)
     tree = resolve(source)
-    if bridge := registry.torch_bridge():
-        bridge.synchronize()
     registry.formats().write(tree, Path(folder.root), to, cast, limit, overwrite)
 
 

@@ -104,6 +104,8 @@ def resolve(source: Any, target: Any = None) -> Any:
         source = open(source)
     elif not isinstance(source, Checkpoint):
         source = capture(source)
+        if bridge := registry.torch_bridge():
+            bridge.synchronize()
     is_open = isinstance(source, Checkpoint)
     if target is None or (is_open and source._stored):
         return source

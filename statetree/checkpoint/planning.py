@@ -1,5 +1,6 @@
 """The rounds in which the ranks agree on what a checkpoint holds, and on who writes each object."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,9 @@ from ..tree.values import Doc
 from .call import Call
 
 
-def plan(call: Call, mine: Description, layout: str, memory: int) -> tuple[Manifest, list[Write]]:
+def plan(
+    call: Call, mine: Description, layout: str, memory: int, mode: replicas.Mode = "check"
+) -> tuple[Manifest, list[Write]]:
     """A manifest that has no place in a folder yet, and the objects that this rank writes.
 
     The leader shows its tree, and the ranks say where theirs differ. Only the leader's manifest
@@ -36,10 +39,27 @@ def plan(call: Call, mine: Description, layout: str, memory: int) -> tuple[Manif
     answer = call.agree([[nodes, forms], leaves], decide)
     draft = drafts[0] if leads else _from_json(answer)
     if len(ranks) > 1:
-        sums = replicas.checksums(draft.arrays, mine.held, call.world.rank)
-        if not call.agree([replicas.digest(sums)], replicas.all_equal):
-            call.agree([sums], partial(replicas.refuse, ranks))
+        _compare_replicas(call, draft, mine, mode)
     return draft, list(writes(draft.arrays, call.world.rank))
+
+
+def _compare_replicas(call: Call, draft: Manifest, mine: Description, mode: replicas.Mode) -> None:
+    """Raise if replicas differ and must not; else leave those that do to their first holders."""
+    ranks = call.world.ranks
+    shared = replicas.find(draft.arrays, mine.unchecked, call.world.rank)
+    for on_device in (True, False):
+        sums = replicas.checksums_of(shared, on_device)
+        if call.agree([replicas.digests(shared, sums)], replicas.all_equal):
+            return
+        listing = replicas.listing(shared, sums)
+        differing = call.agree([listing], partial(replicas.differing, mode, ranks))
+        if differing is not None:
+            break
+    if mode == "check":
+        summaries = replicas.summaries([replica for replica in shared if replica.key in differing])
+        call.agree([summaries], partial(replicas.require_rounding, ranks))
+    replicas.keep_first_holders(draft.arrays, list(differing))
+    warnings.warn(replicas.warning(list(differing.values()), mode), stacklevel=1)
 
 
 def _to_json(draft: Manifest) -> Doc:

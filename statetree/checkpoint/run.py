@@ -22,7 +22,7 @@ from .keeper import Keeper, Retention
 from .open import Checkpoint, open
 from .restore import restore
 from .resume import resume
-from .save import Request, begin, check_layout, check_memory, save_now
+from .save import Request, begin, check_layout, check_memory, check_replicas, save_now
 from .save_async import save_later
 from .schedule import Schedule
 from .steps import Known, Step, record, survey
@@ -48,7 +48,7 @@ class Run:
     With `signals=True`, SIGTERM or SIGUSR1 to any rank makes the next `save` write on all of them,
     and `should_stop` turn true. A list of signals serves too.
 
-    `layout`, `group`, `collective`, `timeout` and `memory` are those of `statetree.save`.
+    `layout`, `group`, `collective`, `timeout`, `memory` and `replicas` are as in `statetree.save`.
     """
 
     def __init__(
@@ -67,12 +67,14 @@ class Run:
         collective: bool = True,
         timeout: float = TIMEOUT,
         memory: int = pump.MEMORY,
+        replicas: Literal["check", "first"] = "check",
     ) -> None:
         self._folder = locate(dir)
         self._retention = _retention(keep, keep_every, keep_best)
         self._background, self._layout = background, check_layout(layout)
         self._group, self._collective = group, collective
         self._timeout, self._memory = check_timeout(timeout), check_memory(memory)
+        self._replicas = check_replicas(replicas)
         self._known: Known = {}
         self._damaged: set[str] = set()
         self._keeper: Keeper | None = None  # on the leader, once it has saved
@@ -150,7 +152,7 @@ class Run:
             raise TypeError(f"metric is a number, got {type(metric).__name__}.")
         score = None if metric is None else float(getattr(metric, "detach", lambda: metric)())
         folder, keeper = self._folder.child(str(step)), self._keeper
-        request = Request.of(folder, True, metadata, self._layout, self._memory)
+        request = Request.of(folder, True, metadata, self._layout, self._memory, self._replicas)
         if keeper is None:
             return request
         return replace(

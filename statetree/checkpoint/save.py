@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from .. import registry
 from ..arrays import pump
 from ..arrays.form import Write
+from ..arrays.held import take_all
 from ..arrays.source import Array
 from ..errors import StateTreeError
 from ..plan.describe import Description, describe
+from ..plan.replicas import Mode
 from ..progress import Progress
 from ..store import commit, manifest, writer
 from ..store.drivers import patience
@@ -43,6 +45,7 @@ def save(
     collective: bool = True,
     timeout: float = TIMEOUT,
     memory: int = pump.MEMORY,
+    replicas: Literal["check", "first"] = "check",
 ) -> None:
     """Save `tree` to `path`: durable and visible whole when this returns, or not at all.
 
@@ -53,10 +56,16 @@ def save(
     `metadata` holds plain values for `open(path).metadata`; the first rank's is kept. `layout` is
     "directory", "packed" or "auto". `timeout` is in seconds without progress, and `memory` bounds
     the bytes that a rank holds beyond the tree.
+
+    Ranks that hold the same shard compare it. Where declared replicas differ only by rounding, the
+    first holder's values are saved, with a warning. Any other difference is an error, unless
+    `replicas="first"`.
     """
     with begin(find_world(group, collective), "save", timeout) as call:
         require_tree(tree, "save")
-        save_now(call, tree, Request.of(locate(path), overwrite, metadata, layout, memory))
+        save_now(
+            call, tree, Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
+        )
 
 
 @contextmanager
@@ -77,22 +86,38 @@ class Request:
     metadata: Doc
     layout: str
     memory: int
+    replicas: Mode
     before_claim: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
     after_commit: Callable[[], None] = lambda: None
     started: float = field(default_factory=time.monotonic)
 
     @staticmethod
-    def of(folder: Folder, overwrite: bool, metadata: Any, layout: str, memory: int) -> "Request":
+    def of(
+        folder: Folder, overwrite: bool, metadata: Any, layout: str, memory: int, replicas: Mode
+    ) -> "Request":
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"metadata is a dict of plain values, got {type(metadata).__name__}.")
         facts = codec.encode(dict(metadata or {}), root=("metadata",))
-        return Request(folder, overwrite, facts, check_layout(layout), check_memory(memory))
+        return Request(
+            folder,
+            overwrite,
+            facts,
+            check_layout(layout),
+            check_memory(memory),
+            check_replicas(replicas),
+        )
 
 
 def check_layout(layout: str) -> str:
     if layout not in ("auto", *manifest.LAYOUTS):
         raise ValueError(f'layout is "auto", "directory" or "packed", got {layout!r}.')
     return layout
+
+
+def check_replicas(replicas: Mode) -> Mode:
+    if replicas not in ("check", "first"):
+        raise ValueError(f'replicas is "check" or "first", got {replicas!r}.')
+    return replicas
 
 
 def check_memory(memory: int) -> int:
@@ -103,7 +128,7 @@ def check_memory(memory: int) -> int:
 
 def save_now(call: Call, tree: Any, request: Request) -> None:
     mine = look_at(tree, call.world)
-    draft, share = plan(call, mine, request.layout, request.memory)
+    draft, share = plan(call, mine, request.layout, request.memory, request.replicas)
     store(call, request, draft, share, taker(mine, share))
 
 
@@ -115,9 +140,14 @@ def look_at(tree: Any, world: World) -> Description:
     return describe(captured, world.rank, compare=len(world.ranks) > 1)
 
 
-def taker(mine: Description, share: Sequence[Write]) -> Callable[[int], Array]:
-    """A function that gives the values of the i-th object, straight from the arrays."""
-    return lambda i: writer.values(share[i], mine.sources[share[i].entry.label])
+Take = Callable[[Sequence[int]], list[Array]]  # the values of the objects with these numbers
+
+
+def taker(mine: Description, share: Sequence[Write]) -> Take:
+    """Takes the values straight from the arrays."""
+    return lambda numbers: take_all(
+        [writer.origin(share[i], mine.sources[share[i].entry.label]) for i in numbers]
+    )
 
 
 def store(
@@ -125,9 +155,9 @@ def store(
     request: Request,
     draft: Manifest,
     share: Sequence[Write],
-    take: Callable[[int], Array],
+    take: Take,
 ) -> None:
-    """Write this rank's `share`, whose i-th object `take(i)` gives, and commit once all have."""
+    """Write this rank's `share`, and commit once all have."""
     world, folder = call.world, request.folder
     memory = max(request.memory - _LEAF * len(draft.arrays), request.memory // 3)
     placed, finish = _claim(call, request, draft)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from ..arrays import pump
 from ..arrays.form import Write
@@ -33,6 +33,7 @@ def save_async(
     collective: bool = True,
     timeout: float = TIMEOUT,
     memory: int = pump.MEMORY,
+    replicas: Literal["check", "first"] = "check",
 ) -> Future[None]:
     """`save` in the background. When this returns the tree may be changed again.
 
@@ -46,7 +47,7 @@ def save_async(
 
     def request(call: Call) -> Request:
         require_tree(tree, "save_async")
-        return Request.of(locate(path), overwrite, metadata, layout, memory)
+        return Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
 
     return save_later(find_world(group, collective), "save_async", timeout, tree, request)
 
@@ -100,13 +101,13 @@ def _plan_then_copy(
     """Only the plan says which of its replicas this rank writes, and so has to copy."""
     draft, share = _plan(call, request, mine, holds)
     copies = staging.copy_share(mine, share, request.memory, call)
-    return partial(store, call, request, draft, share, copies.__getitem__)
+    return partial(store, call, request, draft, share, lambda numbers: [copies[i] for i in numbers])
 
 
 def _plan(
     call: Call, request: Request, mine: Description, holds: int | None
 ) -> tuple[Manifest, list[Write]]:
-    draft, share = plan(call, mine, request.layout, request.memory)
+    draft, share = plan(call, mine, request.layout, request.memory, request.replicas)
     _last[call.world.ranks] = holds, sum(write.nbytes for write in share)
     return draft, share
 

@@ -2,20 +2,19 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import registry
-from ..arrays import pages, pump
+from ..arrays import pump, staging
 from ..arrays.coding import Coded
 from ..arrays.form import Write
-from ..arrays.held import Held, host
+from ..arrays.held import Held
 from ..arrays.kinds import Part
 from ..arrays.pump import BLOCK, Job
 from ..arrays.source import Array, Source, copy
@@ -24,8 +23,6 @@ from ..sharding.box import Box, blocks
 from ..sharding.dtypes import DType
 from ..store import writer
 from .call import Call
-
-_ALIGN = 64
 
 
 class _Wanted(NamedTuple):
@@ -63,7 +60,7 @@ def copy_all(mine: Description, memory: int, call: Call) -> Description:
     return replace(
         mine,
         sources={label: new[id(old)] for label, old in mine.sources.items() if id(old) in new},
-        held={label: (path, new[id(old)]) for label, (path, old) in mine.held.items()},
+        unchecked={k: x._replace(source=new[id(x.source)]) for k, x in mine.unchecked.items()},
     )
 
 
@@ -91,32 +88,32 @@ def _local_arrays(held: Held) -> Iterator[_Wanted]:
 def _object(write: Write, array: Source) -> _Wanted:
     source, box, flat = writer.origin(write, array)
     dtype = write.tile.grid.dtype
-    if isinstance(source, Held) and source.flat == flat:
-        for region, data in source.parts:
-            if not isinstance(data, Coded) and box.intersect(region) == box:
-                return _Wanted(data, region, box, dtype)
+    if isinstance(source, Held) and (data := source.find(box, flat)) is not None:
+        return _Wanted(data, box, box, dtype)
     return _Wanted(partial(source.take, flat=flat), None, box, dtype)
 
 
 def _copy(wanted: Sequence[_Wanted], memory: int, call: Call) -> list[Array]:
     """The arrays that this gives take the place of those of the last call."""
-    sizes = [-(-prod(w.box.shape) * w.dtype.itemsize // _ALIGN) * _ALIGN for w in wanted]
-    room = _room(sum(sizes))
-    starts = accumulate(sizes, initial=0)
-    slots = [np.ndarray(w.box.shape, w.dtype, room.bytes, next(starts)) for w in wanted]
-    torch = (bridge := registry.torch_bridge()) and bridge.process
+    *starts, size = staging.room_for((w.box.shape, w.dtype) for w in wanted)
+    room = _room(size)
+    slots = [
+        np.ndarray(w.box.shape, w.dtype, room.bytes, start)
+        for w, start in zip(wanted, starts, strict=True)
+    ]
+
     on_device, on_host = [], []
     for slot, what in zip(slots, wanted, strict=True):
         if not slot.size:
             continue
-        if torch and torch.is_cuda(what.data):
-            on_device.append((slot, _cut(what, what.box)))
+        if what.region and registry.require_kind(what.data).is_on_device(what.data):
+            on_device.append((slot, what.data))
         else:
             on_host.append((slot, what))
     if on_device:
-        room.unpin = room.unpin or torch.pin(room.bytes)
-        torch.copy_from_cuda(on_device)
-    jobs = _jobs(on_host, torch, threads := _threads(call, torch))
+        room.pin(on_device[0][1])
+        staging.to_host(on_device)
+    jobs = _jobs(on_host, threads := _threads(call))
     if threads > 1:
         pump.run(jobs, memory, call)
         return slots
@@ -126,9 +123,9 @@ def _copy(wanted: Sequence[_Wanted], memory: int, call: Call) -> list[Array]:
     return slots
 
 
-def _threads(call: Call, torch: Any) -> int:
+def _threads(call: Call) -> int:
     """As many as this rank has cores for, unless torch spreads each copy over threads itself."""
-    if torch and torch.copies_in_parallel():
+    if (torch := registry.torch_bridge()) and torch.copies_in_parallel():
         return 1
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -140,17 +137,15 @@ def _cut(what: _Wanted, box: Box) -> Any:
     return what.data if box == what.region else what.data[box.index(what.region or box)]
 
 
-def _jobs(copies: Sequence[tuple[Array, _Wanted]], torch: Any, threads: int) -> Iterator[Job]:
+def _jobs(copies: Sequence[tuple[Array, _Wanted]], threads: int) -> Iterator[Job]:
     """Jobs of about one block each: large arrays are cut, and small ones go together."""
 
     def run(batch: list[tuple[Array, _Wanted, Box]]) -> None:
         for into, what, box in batch:
             if what.region is None:
                 copy(into, what.data(box))
-            elif torch and torch.copies_quickly(what.data):
-                torch.copy_from_cpu(into, _cut(what, box))
             else:
-                copy(into, host(what.data, box, what.region))
+                registry.require_kind(what.data).to_host([(into, _cut(what, box))])
 
     batch, size = [], 0
     for slot, what in copies:
@@ -164,23 +159,14 @@ def _jobs(copies: Sequence[tuple[Array, _Wanted]], torch: Any, threads: int) -> 
     yield Job(size, partial(run, batch), threads)
 
 
-class _Room:
-    """Memory of the process's own, locked in place once a device copies into it."""
-
-    def __init__(self, size: int) -> None:
-        # Pages shared with a forked DataLoader worker would each be copied at the next write.
-        self.bytes = pages.new(max(size, 1), pages.WIPE_ON_FORK, pages.HUGE)
-        self.unpin: Callable[[], None] | None = None
-
-
-_kept: list[_Room] = []
+_kept: list[staging.HostMemory] = []
 os.register_at_fork(after_in_child=_kept.clear)
 
 
-def _room(size: int) -> _Room:
+def _room(size: int) -> staging.HostMemory:
     """It only grows, so that a small save between two large ones costs neither anything."""
     if not _kept or len(_kept[0].bytes) < size:
-        if _kept and (unpin := _kept.pop().unpin):
-            unpin()
-        _kept.append(_Room(size + size // 64))  # for a tree that grows a little
+        if _kept:
+            _kept.pop().close()
+        _kept.append(staging.HostMemory(size + size // 64))  # for a tree that grows a little
     return _kept[0]

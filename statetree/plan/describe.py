@@ -6,12 +6,13 @@ from hashlib import blake2b
 from typing import Any
 
 from .. import registry
+from ..arrays.checksums import checksums
 from ..arrays.coding import Coded, Coding
 from ..arrays.form import Form
-from ..arrays.held import Held, as_source, has_data, identity, is_array, local
+from ..arrays.held import Held, as_source, has_data, identity, is_array, local, take_all
 from ..arrays.source import Source
 from ..errors import StateTreeError
-from ..sharding.box import Box, blocks
+from ..sharding.box import Box
 from ..sharding.ranks import Policy
 from ..sharding.shardings import BoxSharding
 from ..sharding.spec import Shard, Spec
@@ -20,7 +21,7 @@ from ..tree.nodes import walk
 from ..tree.paths import Path, shown
 from ..tree.states import ModelState, OptimizerState
 from ..tree.values import Doc, dumps, to_base64
-from .replicas import SAMPLE, checksum
+from .replicas import Unchecked, compared_data
 
 
 @dataclass
@@ -28,8 +29,8 @@ class Description:
     """`tree` names each array by a label, its path's repr, and its spec by an id in `forms`.
 
     An array's node may also have its `data` (if it is 0-d or empty), a `sum` of its values (if
-    other ranks must equal them), its `region` (a `Shard` without a sharding), the id of its
-    `coding`, and the `tie` that it shares with other names.
+    each rank keeps its own where they differ), its `region` (a `Shard` without a sharding), the id
+    of its `coding`, and the `tie` that it shares with other names.
     """
 
     rank: int
@@ -37,9 +38,12 @@ class Description:
     tree: Doc = None
     forms: dict[str, Doc] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
-    held: dict[str, tuple[Path, Held]] = field(default_factory=dict)  # sharded arrays, with paths
+    unchecked: dict[str, Unchecked] = field(default_factory=dict)
     _ids: dict[Hashable, str] = field(default_factory=dict)
     _specs: list[Spec] = field(default_factory=list)  # keeps those alive whose ids are keys
+    # Arrays whose `data` or `sum` is still to be read, each with the nodes of all its names.
+    _scalars: list[tuple[Source, list[Doc]]] = field(default_factory=list)
+    _summed: list[tuple[Source, list[Doc]]] = field(default_factory=list)
     _ties: dict[Hashable, list[Doc]] = field(default_factory=dict)
 
     def add(self, leaf: Any, path: Path, policy: Policy) -> Doc | None:
@@ -57,20 +61,49 @@ class Description:
             first = tied[0]["label"]
             doc = tied[0] | {"label": label}
             self.sources[label] = self.sources[first]
-            if first in self.held:
-                self.held[label] = path, self.held[first][1]
+            if first in self.unchecked:
+                self.unchecked[label] = self.unchecked[first]._replace(path=path)
         else:
             source = self.sources[label] = as_source(leaf, path)
             doc = {"type": "array", "label": label}
             if isinstance(source, Held):
-                doc |= self._in_memory(leaf, source, path, policy)
+                doc |= self._in_memory(leaf, source, path)
             else:
                 doc |= self._lazy(source)
+            self._note_values(doc, source, path, policy, tied)
         doc["policy"] = policy
         tied.append(doc)
         return doc
 
-    def _in_memory(self, leaf: Any, held: Held, path: Path, policy: Policy) -> dict[str, Any]:
+    def _note_values(
+        self, doc: Doc, source: Source, path: Path, policy: Policy, docs: list[Doc]
+    ) -> None:
+        spec = source.spec
+        if not spec.size:
+            doc["data"] = ""
+        elif not spec.shape:
+            if not source.lacks(Box.whole(())):
+                self._scalars.append((source, docs))
+        elif self.compare:
+            is_sharded = "region" in doc or self.forms[doc["form"]]["split"]
+            if policy in ("same", "declared", "own") or (is_sharded and isinstance(source, Held)):
+                self.unchecked[doc["label"]] = Unchecked(path, source, policy == "declared")
+            else:
+                self._summed.append((source, docs))
+
+    def read_values(self) -> None:
+        """All at once, so that a device is not waited for leaf by leaf."""
+        scalars = take_all([(source, Box.whole(()), False) for source, _ in self._scalars])
+        for (_, docs), values in zip(self._scalars, scalars, strict=True):
+            for doc in docs:
+                doc["data"] = to_base64(values.tobytes())
+        sums = checksums([compared_data(source) for source, _ in self._summed])
+        for (_, docs), checksum in zip(self._summed, sums, strict=True):
+            for doc in docs:
+                doc["sum"] = checksum
+        self._scalars, self._summed = [], []
+
+    def _in_memory(self, leaf: Any, held: Held, path: Path) -> dict[str, Any]:
         spec = held.spec
         by_hand = isinstance(leaf, Shard) and leaf.sharding is None
         if isinstance(leaf, Shard) and not _is_in_place(leaf, self.rank):
@@ -80,23 +113,18 @@ class Description:
         )
         facts: dict[str, Any] = {"form": self._form(spec, held.kind, split)}
         if not spec.shape or not spec.size:
-            return facts | _inline(held)
+            return facts
         if held.parts and isinstance(data := held.parts[0].data, Coded):
             facts["coding"] = self._coding(data.coding)
         if by_hand:
             facts["region"] = [list(leaf.region.offset), list(leaf.region.shape), leaf.flat]
-        if self.compare and (split or by_hand):
-            self.held[repr(path)] = path, held  # only the plan can tell who has replicas
-        elif self.compare and policy != "own":
-            sample = policy == "declared"
-            facts["sum"] = sum(checksum(part.data, sample) for part in held.parts)
         return facts
 
     def _lazy(self, source: Source) -> dict[str, Any]:
         """Any rank can write any part of a lazy array. Only low-bit pieces stay as they are cut."""
         spec, whole = Spec(source.spec.shape, source.spec.dtype), Box.whole(source.spec.shape)
         if not spec.shape or not spec.size:
-            return {"form": self._form(spec, source.kind, False)} | _inline(source)
+            return {"form": self._form(spec, source.kind, False)}
         facts: dict[str, Any] = {}
         if pieces := list(source.coded(whole)):
             facts["coding"] = self._coding(pieces[0].coding)
@@ -104,8 +132,6 @@ class Description:
                 spec = Spec(spec.shape, spec.dtype, BoxSharding({self.rank: regions}))
             if plain := set(regions) - {piece.box for piece in pieces}:
                 facts["plain"] = sorted(list(region.offset) for region in plain)
-        if self.compare:
-            facts["sum"] = checksum(source.take(next(blocks(whole, SAMPLE))), sample=False)
         return {"form": self._form(spec, source.kind, spec.sharding is not None)} | facts
 
     def _form(self, spec: Spec, kind: str, split: bool) -> str:
@@ -133,6 +159,7 @@ def describe(tree: Any, rank: int, compare: bool) -> Description:
     """Describe a captured tree. Raises for whatever in it cannot be saved."""
     description = Description(rank, compare)
     description.tree = encode(tree, description.add)
+    description.read_values()
     if not compare:
         _require_whole_optimizers(tree)
     for tied in description._ties.values():
@@ -151,14 +178,6 @@ def _require_whole_optimizers(tree: Any) -> None:
                 f"{shown(path)} is a sharded optimizer: other ranks hold the state of "
                 f"{min(map(str, node._elsewhere))}. All of its ranks must save it together."
             )
-
-
-def _inline(source: Source) -> dict[str, str]:
-    """The data of a 0-d or empty array, which goes into the manifest."""
-    whole = Box.whole(source.spec.shape)
-    if source.lacks(whole):
-        return {}
-    return {"data": to_base64(source.take(whole).tobytes() if whole.size else b"")}
 
 
 def _is_in_place(shard: Shard, rank: int) -> bool:

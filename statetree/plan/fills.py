@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from .. import registry
+from ..arrays import staging
 from ..arrays.held import Held, filled, hold, identity, local, writable
 from ..arrays.kinds import Part
 from ..arrays.pump import BLOCK, Job
 from ..arrays.source import Source
+from ..arrays.staging import StagedRead
 from ..sharding.box import Box, blocks, unflatten
 from ..sharding.spec import Spec
 from ..tree.paths import Path, shown
@@ -118,9 +120,11 @@ class Fills:
         if any(type(fill.source) is Held for fill in self._all):
             work = self._unaliased(work)
         self.nbytes = sum(p.region.size * h.spec.dtype.itemsize for _, h in work for p in h.parts)
-        return (job for fill, held in work for job in self._fill(fill, held, is_own(held)))
+        return staging.read_jobs(
+            x for fill, held in work for x in self._fill(fill, held, is_own(held))
+        )
 
-    def _fill(self, fill: Fill, held: Held, is_own: bool) -> Iterator[Job]:
+    def _fill(self, fill: Fill, held: Held, is_own: bool) -> Iterator[Job | StagedRead]:
         source = fill.source.read_once() if is_own else fill.source
         return held.fill(source, lambda: self.requantized.add(shown(fill.path)))
 

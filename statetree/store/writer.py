@@ -33,22 +33,16 @@ def origin(write: Write, source: Source) -> tuple[Source, Box, bool]:
     return source, box.moved(region.offset), entry.form.flat
 
 
-def values(write: Write, source: Source) -> Array:
-    """What the object holds, from the array's source: a view, where the array is on the host."""
-    found, region, flat = origin(write, source)
-    return found.take(region, flat)
-
-
 def write_jobs(
     folder: Folder,
     manifest: Manifest,
     writes: Sequence[Write],
-    take: Callable[[int], Array],
+    take: Callable[[Sequence[int]], list[Array]],
     rank: int,
     turn: slice,
     memory: int,
 ) -> Iterator[Job]:
-    """Jobs that store `writes`; `take(i)` gives the values of the i-th.
+    """Jobs that store `writes`; `take` gives the values of those with the given numbers.
 
     `turn` picks this rank's share of the groups' metadata. A job may hold its bytes twice:
     staged from a device or another source, and joined.
@@ -60,15 +54,17 @@ def write_jobs(
     at_once = max(THREADS, min(folder.threads, memory // _ROOM))
     spares = [pages.new(pack, pages.HUGE) for _ in range(at_once)]
 
-    def encoded(i: int) -> list[Any]:
+    def encoded(i: int, values: Array) -> list[Any]:
         # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
         grid = writes[i].tile.grid
-        held = take(i).astype(grid.dtype, copy=False)
+        held = values.astype(grid.dtype, copy=False)
         return objects.encode(held, grid, objects.seal(manifest.id, keys[i]))
 
     def store(name: str, numbers: list[int]) -> Job:
         def work() -> None:
-            with _joined([b for i in numbers for b in encoded(i)], spares) as data:
+            buffers = [b for parts in map(encoded, numbers, take(numbers)) for b in parts]
+            with _joined(buffers, spares) as data:
+                buffers.clear()  # frees the staged values for the next job, while this one writes
                 folder.write(f"{prefix}/{name}", data)
 
         return Job(2 * sum(sizes[i] for i in numbers), work, folder.threads)

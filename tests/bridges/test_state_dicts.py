@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecision, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -275,3 +275,29 @@ def test_a_dict_from_another_rank_count_is_refused_with_both_counts():
                     form.bridge.from_state_dict(sd, state["model"], state["optim"])
 
     on_ranks(3, run)
+
+
+def test_a_batch_among_some_ranks_is_never_the_first_call_of_a_group():
+    """NCCL would hang: it sets a group up in its first call, and waits there for every rank."""
+
+    def run(rank):
+        def calls_of(model):
+            calls = mock.Mock()
+            calls.attach_mock(mock.Mock(wraps=dist.all_reduce), "all_reduce")
+            calls.attach_mock(mock.Mock(wraps=dist.batch_isend_irecv), "batch")
+            with mock.patch.multiple(
+                dist, all_reduce=calls.all_reduce, batch_isend_irecv=calls.batch
+            ):
+                full = fsdp2.to_state_dict(st.capture(model), model, rank0_only=True)
+            assert rank or torch.equal(full["weight"], linear().weight)
+            return [name for name, *_ in calls.mock_calls]
+
+        def linear():
+            torch.manual_seed(0)
+            return nn.Linear(3, 2, bias=False)  # the third rank holds no row, and sends nothing
+
+        everyone = calls_of(fully_shard(linear(), mesh=init_device_mesh("cpu", (3,))))
+        part = DeviceMesh("cpu", [[0, 1]], mesh_dim_names=("copy", "dp"))
+        return everyone, calls_of(fully_shard(linear(), mesh=part)) if rank < 2 else []
+
+    assert on_ranks(3, run) == [(["all_reduce", "batch"], [])] * 2 + [(["all_reduce"], [])]

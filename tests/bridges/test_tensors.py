@@ -1,11 +1,12 @@
 """Tensors that NumPy cannot view are staged through host memory, a block at a time."""
 
+import weakref
+
 import pytest
 import torch
 
 import statetree as st
-from statetree.arrays import held
-from statetree.bridges.pytorch.tensors import TENSOR
+from statetree.arrays import staging
 from tests.training import adam, assert_resumes, batch, mlp
 from tests.trees import DTYPES, array_of, assert_same
 
@@ -15,16 +16,15 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA de
 def test_staging_holds_no_more_than_the_limit(path, monkeypatch):
     """A conjugated tensor has no view, so it takes the path of a device's, on a CPU."""
     st.save(old := torch.randn(1000, 1000, dtype=torch.complex64).conj(), path)
-    busy, peaks, put = {}, [], TENSOR.put
+    made, peaks, empty = [], [], staging.empty
 
-    def watched(data, values):
-        busy[id(values)] = values.nbytes
-        peaks.append(sum(list(busy.values())))
-        put(data, values)
-        del busy[id(values)]
+    def watched(specs, data):
+        made.extend(map(weakref.ref, arrays := empty(specs, data)))
+        peaks.append(sum(x.nbytes for ref in list(made) if (x := ref()) is not None))
+        return arrays
 
-    monkeypatch.setattr(TENSOR, "put", watched)
-    monkeypatch.setattr(held, "BLOCK", 1 << 20)
+    monkeypatch.setattr(staging, "empty", watched)
+    monkeypatch.setattr(staging, "BATCH", 1 << 20)
     assert_same(st.restore(torch.zeros_like(old).t().conj(), path, memory=4 << 20), old)
     assert len(peaks) >= 8 and max(peaks) <= 4 << 20
 

@@ -317,18 +317,3 @@ def test_memory_threads_and_files_stay_flat_over_many_saves(tmp_path, count):
         # A leak of the tree, of a thread, a file or a key in each save would pass these.
         assert (growth <= [2000 + count, 0, 0, 0, 30 << 20]).all(), growth
     assert sorted(os.listdir(tmp_path)) == [str(count - 2), str(count - 1)]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_tensors_are_copied_after_the_work_that_is_queued(tmp_path):
-    tree = {"w": torch.zeros(4096, 4096, device="cuda"), "host": torch.ones(3)}
-    tree["view"] = tree["w"].T[:100]
-    for i in range(1, 4):
-        tree["w"].add_(1)
-        st.save_async(tree, tmp_path / str(i))
-    tree["w"].zero_()
-    background.wait()
-    assert torch.from_numpy(staging._kept[0].bytes).is_pinned()
-    for i in range(1, 4):
-        back = st.load(tmp_path / str(i))
-        assert (back["w"] == i).all() and (back["view"] == i).all()

@@ -146,7 +146,6 @@ def test_a_checkpoint_with_values_by_rank_keeps_them_when_saved_anew(tmp_path):
 @pytest.mark.parametrize(
     ("ours", "theirs", "message"),
     [
-        (np.zeros(9999), np.eye(1, 9999, 4321)[0], "is not sharded, yet holds different values"),
         (np.zeros(3), np.zeros(4), r"float64\[3\] on ranks 0-1; float64\[4\] on rank 2"),
         (np.zeros(3), np.zeros(3, "f4"), r"float32\[3\] on rank 2"),
         (np.zeros(3), None, "a plain value on rank 2"),

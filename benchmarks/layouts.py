@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from statetree.plan import chunking
+from statetree.format import form
 from tests.ranks import on_ranks
 
 from . import measure, peers, report
@@ -61,10 +61,10 @@ def _sizes(rank: int, folder: str, repeats: int) -> Samples:
     tensors: list[torch.Tensor] = [local(tensor) for tensor in state.values()]
 
     def with_sizes(chunk: int, stored: int) -> dict[str, Sample]:
-        with patch.multiple(chunking, CHUNK=chunk, OBJECT=stored):
+        with patch.multiple(form, CHUNK=chunk, OBJECT=stored):
             return trial(peers.statetree(state), tensors, folder)
 
-    chunk, stored = chunking.CHUNK, chunking.OBJECT
+    chunk, stored = form.CHUNK, form.OBJECT
     sizes = [(chunk, stored), (chunk // 4, stored), (chunk * 2, stored)]
     sizes += [(chunk, stored // 4), (chunk, stored * 2)]
     trials = {f"{c >> 10:,} KiB in {s >> 20} MiB": partial(with_sizes, c, s) for c, s in sizes}

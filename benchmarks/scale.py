@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 
 import statetree as st
-from statetree.arrays.form import Write
-from statetree.arrays.pump import MEMORY
-from statetree.checkpoint.planning import plan
-from statetree.checkpoint.world import World
-from statetree.plan.describe import describe
-from statetree.plan.writes import writes
+from statetree.arrays.jobs import MEMORY
+from statetree.format import manifest
+from statetree.format.form import Write
+from statetree.ranks.world import World
+from statetree.saving.describe import describe
+from statetree.saving.planning import plan
+from statetree.saving.writes import writes
 from statetree.sharding.box import ceil_div
 from statetree.sharding.shardings import Sharding
-from statetree.store import manifest, writer
-from statetree.store.folder import locate
+from statetree.storage import writer
+from statetree.storage.folder import locate
 from statetree.tree.values import Doc, dumps
 from tests.ranks import on_ranks
 
@@ -120,7 +121,7 @@ class _Replay:
         parts = list(map(dumps, message))
         if self.round == len(said):
             raise _Waiting(parts)
-        if not self.world.leads:
+        if not self.world.is_coordinator:
             return json.loads(answers[self.round])
         sampled = said[self.round]
         parsed = {part: json.loads(part) for part in set(sum(sampled, []))}

@@ -7,15 +7,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from statetree.arrays.kinds import ArrayKind, Copy, Part
-from statetree.arrays.source import Array, copy
-from statetree.errors import StateTreeError
-from statetree.live import Bridge
-from statetree.registry import LiveObject
-from statetree.sharding.box import Box, Shape
-from statetree.sharding.mesh import Mesh, P
-from statetree.sharding.shardings import NamedSharding
-from statetree.sharding.spec import Spec
+from statetree.extend import (
+    Array,
+    ArrayKind,
+    Box,
+    Bridge,
+    Copy,
+    LiveObject,
+    Mesh,
+    NamedSharding,
+    P,
+    Part,
+    Shape,
+    Spec,
+    StateTreeError,
+    copy,
+)
 
 
 class _Buffer:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from statetree.checkpoint.world import TIMEOUT
+from statetree.extend import TIMEOUT
 
 from .dicts import outward
 from .dicts.inward import from_state_dict

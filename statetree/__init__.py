@@ -4,12 +4,11 @@ The names in `__all__`, `statetree.tree` and the documented modules of `statetre
 public. Every other module is private.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import tree
+from . import late, tree
 from .errors import CorruptError, MismatchError, StateTreeError
-from .registry import register
+from .live.registry import register
 from .sharding.mesh import Mesh, P
 from .sharding.ranks import PerRank
 from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding
@@ -17,15 +16,15 @@ from .sharding.spec import Shard, Spec
 from .tree.states import ModelState, OptimizerState
 
 if TYPE_CHECKING:
-    from .checkpoint.capture import capture
-    from .checkpoint.export import export
-    from .checkpoint.open import open
-    from .checkpoint.restore import load, restore
-    from .checkpoint.rng import RNG
-    from .checkpoint.run import Run
-    from .checkpoint.save import save
-    from .checkpoint.save_async import save_async
-    from .checkpoint.verify import verify
+    from .live.capture import capture
+    from .live.rng import RNG
+    from .restoring.export import export
+    from .restoring.open import open
+    from .restoring.restore import load, restore
+    from .restoring.verify import verify
+    from .run.run import Run
+    from .saving.save import save
+    from .saving.save_async import save_async
     from .view import plot
     from .view.diff import diff
     from .view.stats import stats
@@ -65,26 +64,26 @@ __all__ = [
 
 # Imported on first use, to keep `import statetree` quick.
 _LAZY = {
-    "RNG": ".checkpoint.rng",
-    "Run": ".checkpoint.run",
-    "capture": ".checkpoint.capture",
-    "diff": ".view.diff",
-    "export": ".checkpoint.export",
-    "load": ".checkpoint.restore",
-    "open": ".checkpoint.open",
-    "plot": ".view.plot",
-    "restore": ".checkpoint.restore",
-    "save": ".checkpoint.save",
-    "save_async": ".checkpoint.save_async",
-    "stats": ".view.stats",
-    "verify": ".checkpoint.verify",
+    "RNG": "live.rng",
+    "Run": "run.run",
+    "capture": "live.capture",
+    "diff": "view.diff",
+    "export": "restoring.export",
+    "load": "restoring.restore",
+    "open": "restoring.open",
+    "plot": "view.plot",
+    "restore": "restoring.restore",
+    "save": "saving.save",
+    "save_async": "saving.save_async",
+    "stats": "view.stats",
+    "verify": "restoring.verify",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'statetree' has no attribute {name!r}")
-    module = import_module(_LAZY[name], __name__)
+    module = late.module(_LAZY[name])
     found = globals()[name] = module if name == "plot" else getattr(module, name)
     return found
 

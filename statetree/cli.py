@@ -12,17 +12,18 @@ import typer
 
 from . import __version__, tree
 from .arrays.lazy import LazyArray
-from .checkpoint.open import Checkpoint, open
-from .checkpoint.save import save
-from .checkpoint.steps import Step, survey
 from .errors import CorruptError, StateTreeError
-from .sharding.dtypes import DType, as_dtype, dtype_name, is_float
-from .store import manifest
-from .store.folder import locate
+from .format.manifest import MANIFEST
+from .progress import size_text
+from .restoring.open import Checkpoint, open
+from .run.steps import Step, survey
+from .saving.save import save
+from .sharding.spec import DType, as_dtype, dtype_name, is_float
+from .storage.folder import locate
 from .tree.functions import require_used
 from .tree.nodes import unwrap, walk
 from .tree.outline import describe, outline, printable, sharding_text
-from .tree.paths import Selection, size_text, text
+from .tree.paths import Selection, text
 from .tree.states import ModelState
 from .view.shell import complain, say, say_json, say_table
 from .view.stats import leaves
@@ -254,7 +255,7 @@ def convert(
             layout=layout.value,
         )
     else:
-        from .checkpoint.export import export
+        from .restoring.export import export
 
         options: dict[str, Any] = {"max_shard_size": max_shard_size, "overwrite": overwrite}
         export(part, destination, to.value, dtype=dtype, **options)
@@ -293,7 +294,7 @@ def _steps(path: str) -> list[Step]:
     """The steps of a run folder, the newest last. Any other path has none."""
     folder = locate(path)
     try:
-        return [] if folder.version(manifest.FILE) else survey(folder)
+        return [] if folder.version(MANIFEST) else survey(folder)
     except NotADirectoryError:
         return []
 
@@ -377,7 +378,7 @@ def _index(written: str) -> tuple[Any, ...]:
 
 
 def _verified(path: str, fault: str) -> dict[str, Any]:
-    from .checkpoint.verify import verify
+    from .restoring.verify import verify
 
     try:
         if fault:

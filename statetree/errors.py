@@ -36,3 +36,7 @@ class CorruptError(StateTreeError):
     def __init__(self, message: str, leaves: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.leaves = list(leaves)
+
+
+class Damaged(Exception):
+    """A file is not what the manifest says. The text goes after the file's name: "is missing"."""

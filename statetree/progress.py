@@ -4,14 +4,21 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
-from . import registry
-from .arrays.pump import Job
+from . import late
 
 DELAY = 1.0  # seconds of work before a bar appears
 
 _one_bar = threading.Lock()  # the outermost piece of work draws; what it calls stays quiet
+
+
+class Work(Protocol):
+    cost: int
+    size: int
+
+
+AnyWork = TypeVar("AnyWork", bound=Work)
 
 
 class Progress:
@@ -54,15 +61,15 @@ class Progress:
                 leave=False,
             )
 
-    def track(self, jobs: Iterable[Job], copies: int = 1) -> Iterator[Job]:
-        """`jobs`, counted as the pump takes them: by `size`, else as `cost` over `copies`."""
+    def track(self, jobs: Iterable[AnyWork], copies: int = 1) -> Iterator[AnyWork]:
+        """`jobs`, counted as they are taken: by `size`, else as `cost` over `copies`."""
         for job in jobs:
             yield job
             self.advance(job.size or job.cost // copies)
 
 
 def _leads() -> bool:
-    world = registry.distributed()
+    world = (bridge := late.torch_bridge()) and bridge.world(None)
     return world is None or world.rank == 0
 
 
@@ -73,3 +80,11 @@ def _is_watched() -> bool:
         return sys.stderr.isatty()
     except (AttributeError, ValueError):  # there is no stream, or it is closed
         return False
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"

@@ -1,4 +1,4 @@
-"""Imports point one way, and every package is installed."""
+"""Imports point one way, inside functions too, and every package is installed."""
 
 import ast
 import tomllib
@@ -6,12 +6,17 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["sharding", "tree", "arrays", "plan", "store", "checkpoint", "view", "cli"]
+ORDER = "errors late progress sharding tree arrays live ranks format storage saving restoring run"
+ORDER = [*ORDER.split(), "view", "extend", "cli", "__main__", "__init__"]
 
 
-def imports(file, statements):
-    package = ".".join(file.relative_to(ROOT).parent.parts)
-    for node in statements:
+def imports(file):
+    parts = file.relative_to(ROOT).parent.parts
+    package = ".".join(parts if parts[0] == "statetree" else ("statetree", *parts))
+    module = ast.parse(file.read_text())
+    # What only annotations use is never imported.
+    run = [n for n in module.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+    for node in (inner for statement in run for inner in ast.walk(statement)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -19,20 +24,34 @@ def imports(file, statements):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def test_each_layer_imports_only_those_before_it():
+def test_each_package_imports_only_those_before_it():
     wrong = []
-    for at, layer in enumerate(LAYERS):
-        for file in (ROOT / "statetree" / layer).glob("*.py"):
-            later = tuple(f"statetree.{name}" for name in LAYERS[at + 1 :])
-            found = imports(file, ast.parse(file.read_text()).body)
-            wrong += [(f"{layer}/{file.name}", name) for name in found if name.startswith(later)]
+    for file in ROOT.glob("statetree/**/*.py"):
+        place = ORDER.index(file.relative_to(ROOT).parts[1].removesuffix(".py"))
+        ours = (name for name in imports(file) if name.startswith("statetree."))
+        wrong += [
+            (file.name, name)
+            for name in ours
+            if name != "statetree.__version__" and ORDER.index(name.split(".")[1]) > place
+        ]
     assert wrong == []
 
 
-def test_the_core_imports_no_framework_and_no_bridge():
+def test_only_the_late_lookup_imports_our_modules_by_name():
+    users = [f for f in ROOT.glob("statetree/**/*.py") if "import_module" in f.read_text()]
+    assert [file.name for file in users] == ["late.py"]
+
+
+def test_the_core_imports_no_framework():
     for file in ROOT.glob("statetree/**/*.py"):
-        for name in imports(file, ast.walk(ast.parse(file.read_text()))):
-            assert not name.startswith(("torch.", "statetree.bridges")) and name != "torch", file
+        assert not {"torch", "jax"} & {name.split(".")[0] for name in imports(file)}, file
+
+
+def test_the_bridges_import_one_module_of_the_core():
+    allowed = "statetree.extend.", "statetree.bridges."
+    for file in ROOT.glob("bridges/**/*.py"):
+        ours = [name for name in imports(file) if name.startswith("statetree.")]
+        assert [name for name in ours if not name.startswith(allowed)] == [], file
 
 
 def test_the_wheel_lists_every_package():

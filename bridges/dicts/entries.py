@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from statetree.tree.nodes import walk
-from statetree.tree.paths import Path
+from statetree.extend import Path, walk
 
 from ..pytorch import flat_state
 from .subject import Subject, is_dense

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from statetree.errors import MismatchError
-from statetree.sharding.box import Shape
+from statetree.extend import MismatchError, Shape
 
 from ..pytorch import names
 from .subject import Subject

@@ -6,15 +6,22 @@ from typing import Any
 
 from torch import nn
 
-from statetree.checkpoint.open import resolve
-from statetree.checkpoint.world import TIMEOUT
-from statetree.errors import MismatchError, StateTreeError
-from statetree.plan.variants import rank_text
-from statetree.sharding.spec import Spec
-from statetree.tree.nodes import Root, walk
-from statetree.tree.paths import Path
-from statetree.tree.states import Group, ModelState, OptimizerState, State
-from statetree.tree.values import Doc
+from statetree.extend import (
+    TIMEOUT,
+    Doc,
+    Group,
+    MismatchError,
+    ModelState,
+    OptimizerState,
+    Path,
+    Root,
+    Spec,
+    State,
+    StateTreeError,
+    rank_text,
+    resolve,
+    walk,
+)
 
 from ..pytorch.dtensors import is_dtensor_type
 from ..pytorch.flat_state import mapped
@@ -47,7 +54,7 @@ def from_state_dict(
     ranks = subject.ranks()
     with collective(ranks, "from_state_dict", timeout) as call:
         readings = _readings(subject, _resolved(sd, model), optimizer)
-        kind = call.agree([list(readings)], partial(_common_kind, call.world.ranks))
+        kind = call.all_reduce([list(readings)], partial(_common_kind, call.world.ranks))
         pool = Pool.of(call, readings[kind]() if readings else {})
         if is_model := kind.endswith("model"):
             entries, meta = nested(pool.items)

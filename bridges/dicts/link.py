@@ -9,12 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from statetree.arrays.held import Held
-from statetree.arrays.source import Array, Source
-from statetree.arrays.staging import from_host
-from statetree.sharding.box import Box, unflatten
-from statetree.sharding.shardings import Sharding
-from statetree.sharding.spec import Spec
+from statetree.extend import Array, Box, LocalArray, Sharding, Source, Spec, from_host, unflatten
 
 from ..pytorch.tensors import from_numpy, to_numpy
 
@@ -51,7 +46,7 @@ class Link:
                     shared = (box.intersect(other) for box in boxes for other in wanted)
                     yield from ((sender, to, box) for box in shared if box)
 
-    def move(self, source: Source, have: Spec, target: Held, want: Sharding) -> None:
+    def move(self, source: Source, have: Spec, target: LocalArray, want: Sharding) -> None:
         operations, arriving = [], []
         outgoing: dict[Box, torch.Tensor] = {}
         for sender, to, box in self.routes(have, want):
@@ -91,7 +86,7 @@ class Link:
         return torch.device("cpu" if "cpu:" in config else config.partition(":")[0])
 
 
-def _put(target: Held, box: Box, values: Array) -> None:
+def _put(target: LocalArray, box: Box, values: Array) -> None:
     for mine, data in target.boxes():
         if both := box.intersect(mine):
             from_host([(values[both.index(box)], data[both.index(mine)])])

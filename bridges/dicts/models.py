@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from statetree.arrays.held import as_source, hold, identity, is_array
-from statetree.arrays.pump import BLOCK
-from statetree.arrays.source import Source
-from statetree.errors import MismatchError
-from statetree.sharding.box import Box, blocks
-from statetree.tree.outline import describe
-from statetree.tree.states import versioned
+from statetree.extend import (
+    BLOCK,
+    Box,
+    MismatchError,
+    Source,
+    as_local,
+    as_source,
+    blocks,
+    describe,
+    identity,
+    is_array,
+    versioned,
+)
 
 from ..pytorch import flat_units, names
 from ..pytorch.flat import Part, Unit
@@ -75,7 +81,7 @@ def _equal(a: Any, b: Any) -> bool:
     if not (is_dense(a) and is_dense(b)) or identity(a) == identity(b):
         return True
     first, second = as_source(a), as_source(b)
-    boxes = [Box.whole(first.spec.shape)] if isinstance(a, Source) else dict(hold(a).boxes())
+    boxes = [Box.whole(first.spec.shape)] if isinstance(a, Source) else dict(as_local(a).boxes())
     parts = (block for box in boxes for block in blocks(box, BLOCK // 8))
     return all(first.take(box).tobytes() == second.take(box).tobytes() for box in parts)
 

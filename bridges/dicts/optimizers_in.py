@@ -7,12 +7,7 @@ from typing import Any
 
 import torch
 
-from statetree.arrays.held import identity, is_array
-from statetree.errors import MismatchError
-from statetree.sharding.box import ceil_div
-from statetree.tree.nodes import walk
-from statetree.tree.outline import describe
-from statetree.tree.paths import Path, text
+from statetree.extend import MismatchError, Path, ceil_div, describe, identity, is_array, text, walk
 
 from ..pytorch import flat_state
 from ..pytorch.flat import Part, span

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from statetree.tree.paths import Path
+from statetree.extend import Path
 
 from ..pytorch import flat_state
 from ..pytorch.flat_optimizers import part_of

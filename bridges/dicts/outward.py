@@ -7,13 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from statetree.arrays.held import hold
-from statetree.sharding.box import Box
-from statetree.sharding.shardings import BoxSharding
-from statetree.sharding.spec import Shard, Spec
-from statetree.tree.nodes import unwrap, walk
-from statetree.tree.paths import Path
-from statetree.tree.states import ModelState
+from statetree.extend import Box, BoxSharding, ModelState, Path, Shard, Spec, as_local, unwrap, walk
 
 from ..pytorch import flat_units
 from ..pytorch.dtensors import is_dtensor_type
@@ -182,7 +176,7 @@ def _optimizer_dict(
         def zeros(path: Path, other: Any) -> Any:
             like[path] = subject.state.members[str(path[1])].leaf
             leaf = layout.make(path, Spec(like[path].shape, other.dtype))
-            for _, data in hold(leaf).parts:
+            for _, data in as_local(leaf).parts:
                 data.zero_()
             return leaf
 

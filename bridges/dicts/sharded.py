@@ -6,11 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from statetree.errors import MismatchError
-from statetree.sharding.box import Box, Shape
-from statetree.sharding.mesh import Mesh, P
-from statetree.sharding.shardings import NamedSharding
-from statetree.sharding.spec import Shard
+from statetree.extend import Box, Mesh, MismatchError, NamedSharding, P, Shape, Shard
 
 from ..pytorch import flat_units
 from ..pytorch.dtensors import is_dtensor_type, mesh_of

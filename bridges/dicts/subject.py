@@ -9,16 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from statetree.arrays.held import hold, is_array
-from statetree.arrays.source import Source
-from statetree.checkpoint import background
-from statetree.checkpoint.call import Call
-from statetree.checkpoint.world import World
-from statetree.registry import require_kind
-from statetree.sharding.mesh import Mesh
-from statetree.sharding.shardings import BoxSharding, Sharding
-from statetree.sharding.spec import Shard, Spec
-from statetree.tree.paths import Path
+from statetree.extend import (
+    BoxSharding,
+    Call,
+    Mesh,
+    Path,
+    Shard,
+    Sharding,
+    Source,
+    Spec,
+    World,
+    as_local,
+    is_array,
+    join_background_save,
+    require_kind,
+)
 
 from ..pytorch import flat_units, names, process
 from ..pytorch.dtensors import is_dtensor_type
@@ -139,7 +144,7 @@ def sharding_of(leaf: Any) -> Sharding | None:
     """How an array in memory is spread over ranks. Every rank can read all of a lazy one."""
     if not is_dense(leaf) or isinstance(leaf, Source):
         return None
-    return hold(leaf).spec.sharding
+    return as_local(leaf).spec.sharding
 
 
 def is_dense(leaf: Any) -> bool:
@@ -169,12 +174,12 @@ def parameters_of(optimizer: Any) -> list[list[Any]]:
 def collective(ranks: tuple[int, ...], name: str, timeout: float) -> Iterator[Call]:
     """A call among `ranks`, or of this process alone, in which all return or all raise."""
     if len(ranks) > 1:
-        background.join()  # calls among the same ranks must not overlap
+        join_background_save()  # calls among the same ranks must not overlap
     world = process.world_of(ranks) if len(ranks) > 1 else World(_rank(), (_rank(),))
     try:
         with Call(world, name, timeout) as call, torch.no_grad():
             yield call
-            call.agree()
+            call.barrier()
     except TimeoutError as error:  # these functions have no collective=False to advise
         raise TimeoutError(str(error).partition("; to act on")[0].rstrip(".") + ".") from None
 

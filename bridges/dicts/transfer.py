@@ -9,24 +9,43 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from statetree.arrays import pump, staging
-from statetree.arrays.held import Held, as_source, empty_like, has_data, hold
-from statetree.arrays.source import Array, Source
-from statetree.checkpoint.call import Call
-from statetree.checkpoint.restore import load
-from statetree.errors import StateTreeError
-from statetree.plan.variants import rank_text
-from statetree.registry import CLASSES
-from statetree.sharding.box import Box, Shape
-from statetree.sharding.dtypes import dtype_name
-from statetree.sharding.ranks import ByRank, PerRank
-from statetree.sharding.shardings import BoxSharding, Sharding
-from statetree.sharding.spec import Shard, Spec
-from statetree.tree import codec
-from statetree.tree.nodes import children, rebuild, walk
-from statetree.tree.paths import Path, shown
-from statetree.tree.states import Group, ObjectState
-from statetree.tree.values import Doc, dumps
+from statetree.extend import (
+    CLASSES,
+    Array,
+    Box,
+    BoxSharding,
+    ByRank,
+    Call,
+    Doc,
+    Group,
+    LocalArray,
+    ObjectState,
+    Path,
+    PerRank,
+    Shape,
+    Shard,
+    Sharding,
+    Source,
+    Spec,
+    StateTreeError,
+    as_local,
+    as_source,
+    children,
+    decode,
+    dtype_name,
+    dumps,
+    empty_like,
+    encode,
+    has_data,
+    load,
+    rank_text,
+    read_jobs,
+    rebuild,
+    run_jobs,
+    shown,
+    ungroup,
+    walk,
+)
 
 from ..pytorch.devices import synchronize
 from ..pytorch.flat_state import mapped
@@ -68,7 +87,7 @@ def settled(node: Any) -> Any:
     if below is None:
         return node
     new = {key: settled(child) for key, child in below.items()}
-    return codec.ungroup(node, new, CLASSES) if isinstance(node, Group) else rebuild(node, new)
+    return ungroup(node, new, CLASSES) if isinstance(node, Group) else rebuild(node, new)
 
 
 @dataclass(frozen=True)
@@ -89,11 +108,11 @@ class Pool:
         def array(leaf: Any, path: Path, _: object) -> Doc:
             return {"type": "array", "form": forms[repr(path)][:2]} if is_dense(leaf) else None
 
-        docs = [[codec.encode(key), codec.encode(item, array, key)] for key, item in mine.items()]
-        joined, uneven = call.agree([docs, forms], partial(_join, call.world.ranks))
+        docs = [[encode(key), encode(item, array, key)] for key, item in mine.items()]
+        joined, uneven = call.all_reduce([docs, forms], partial(_join, call.world.ranks))
         items = {}
-        for path, doc in ((codec.decode(key), doc) for key, doc in joined):
-            theirs = partial(codec.decode, doc, lambda array: Elsewhere(Spec(*array["form"])))
+        for path, doc in ((decode(key), doc) for key, doc in joined):
+            theirs = partial(decode, doc, lambda array: Elsewhere(Spec(*array["form"])))
             items[path] = mine[path] if path in mine else settled(theirs())
         specs = {k: Spec(shape, dtype, Sharding.from_json(at)) for k, shape, dtype, at in uneven}
         return Pool(call, items, specs)
@@ -114,14 +133,16 @@ class Pool:
                 serves = want == sharding_of(leaf) and not isinstance(leaf, Elsewhere)
                 wishes[label] = [want and want.to_json(), serves]
         # Whatever else can fail has failed by the end of this round, before a rank waits for data.
-        moves = call.agree([wishes], self._moves)
+        moves = call.all_reduce([wishes], self._moves)
         synchronize()  # for the arrays that were just made, too
         link = Link(call.world.rank, call.world.ranks, group)
         if moves:
             link.connect()
         for label, want in moves.items():
             source = as_source(arrays[label][1])
-            link.move(source, self.uneven[label], hold(targets[label]), Sharding.from_json(want))
+            link.move(
+                source, self.uneven[label], as_local(targets[label]), Sharding.from_json(want)
+            )
             call.progress()
         if link.error:
             raise link.error
@@ -214,8 +235,8 @@ def _union(shardings: Sequence[tuple[Doc, list[int]]], shape: Shape) -> Doc:
 
 def _copy(leaf: Any, target: Any) -> Any:
     source = as_source(leaf)
-    if isinstance(source, Held) and source.spec.sharding == sharding_of(target):
+    if isinstance(source, LocalArray) and source.spec.sharding == sharding_of(target):
         if next(source.coded(Box.whole(source.spec.shape)), None):
             target = empty_like(leaf)  # low-bit state keeps its codes
-    pump.run(staging.read_jobs(hold(target).fill(source, lambda: None)))
+    run_jobs(read_jobs(as_local(target).fill(source, lambda: None)))
     return target

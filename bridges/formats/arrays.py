@@ -7,14 +7,22 @@ from math import prod
 
 import numpy as np
 
-from statetree.arrays import pump
-from statetree.arrays.coding import CodedPiece
-from statetree.arrays.lazy import LazyArray
-from statetree.arrays.pump import BLOCK
-from statetree.arrays.source import Array, Source, as_boxes, copy, span_jobs
-from statetree.errors import CorruptError
-from statetree.sharding.box import Box, Shape, blocks
-from statetree.sharding.spec import Spec
+from statetree.extend import (
+    BLOCK,
+    Array,
+    Box,
+    CodedPiece,
+    CorruptError,
+    LazyArray,
+    Shape,
+    Source,
+    Spec,
+    as_boxes,
+    blocks,
+    copy,
+    run_jobs,
+    span_jobs,
+)
 
 from .files import File
 
@@ -143,7 +151,7 @@ class Reshaped(Foreign):
         if not self.shape:
             return self._read_span(Box.between(0, 1), into.reshape(1))
         shape, offset, size = (tuple(each[a] for a in self.axes) for each in (self.shape, *box))
-        pump.run(span_jobs(shape, Box(offset, size), into.transpose(self.axes), self._read_span))
+        run_jobs(span_jobs(shape, Box(offset, size), into.transpose(self.axes), self._read_span))
 
     def _read_span(self, span: Box, into: Array) -> None:
         for box, part in as_boxes(span.moved((self.start,)), into, self.source.spec.shape, True):
@@ -160,7 +168,7 @@ class LowBit(Foreign):
         return (storage for part in self._parts for storage in part.storages())
 
     def read(self, box: Box, into: Array) -> None:
-        pump.run(self._piece.jobs(box, into))
+        run_jobs(self._piece.jobs(box, into))
 
     def coded(self, box: Box) -> Iterator[CodedPiece]:
         yield self._piece

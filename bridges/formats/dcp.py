@@ -6,16 +6,23 @@ from functools import cached_property, partial
 from pathlib import Path as FilePath
 from typing import Any
 
-from statetree.arrays import pump
-from statetree.arrays.coding import CodedPiece
-from statetree.arrays.source import Array, Source
-from statetree.errors import CorruptError, StateTreeError
-from statetree.sharding.box import Box, blocks
-from statetree.sharding.dtypes import dtype_name
-from statetree.sharding.spec import Spec
-from statetree.store.folder import Folder
-from statetree.tree.opaque import Opaque
-from statetree.tree.paths import Path, text
+from statetree.extend import (
+    Array,
+    Box,
+    CodedPiece,
+    CorruptError,
+    Folder,
+    Job,
+    Opaque,
+    Path,
+    Source,
+    Spec,
+    StateTreeError,
+    blocks,
+    dtype_name,
+    run_jobs,
+    text,
+)
 
 from . import dcp_keys, pickles, torch_save
 from .arrays import Foreign, Pieces, Storage
@@ -97,7 +104,7 @@ def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[H
         files[name] = File.named_by(index, folder, name)
         files[name].require(ends[name])
 
-    pump.run(pump.Job(0, partial(find, name), folder.threads) for name in ends)
+    run_jobs(Job(0, partial(find, name), folder.threads) for name in ends)
     return {k: (files[w["relative_path"]], w["offset"], w["length"]) for k, w in spans.items()}
 
 

@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from statetree.arrays.source import Source
-from statetree.tree.paths import Path
-from statetree.tree.states import Group
+from statetree.extend import Group, Path, Source
 
 _NUMBER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 

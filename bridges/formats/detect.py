@@ -5,9 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from statetree.errors import CorruptError, StateTreeError
-from statetree.store.folder import Folder, PathLike, locate
-from statetree.tree.opaque import Opaque
+from statetree.extend import CorruptError, Folder, Opaque, PathLike, StateTreeError, locate
 
 from . import dcp, ranks, safetensors, torch_save
 from .files import File

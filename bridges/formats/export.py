@@ -8,18 +8,40 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
-from statetree.arrays.held import as_source, has_data, identity, is_array
-from statetree.arrays.source import Array, Source, copy, overflowed
-from statetree.progress import Progress
-from statetree.sharding.box import Box
-from statetree.sharding.dtypes import DType, dtype_name, is_float
-from statetree.sharding.ranks import ByRank, PerRank
-from statetree.sharding.spec import Spec
-from statetree.tree import codec
-from statetree.tree.nodes import children, descend, rebuild, unwrap, walk
-from statetree.tree.opaque import Opaque
-from statetree.tree.paths import Path, shown, text
-from statetree.tree.states import Group, ModelState, ObjectState, OptimizerState, versioned
+from statetree.extend import (
+    Array,
+    Box,
+    ByRank,
+    DType,
+    Group,
+    ModelState,
+    ObjectState,
+    Opaque,
+    OptimizerState,
+    Path,
+    PerRank,
+    Progress,
+    Source,
+    Spec,
+    as_source,
+    children,
+    copy,
+    descend,
+    dtype_name,
+    encode,
+    has_data,
+    identity,
+    is_array,
+    is_float,
+    overflowed,
+    rebuild,
+    shown,
+    text,
+    ungroup,
+    unwrap,
+    versioned,
+    walk,
+)
 
 from . import dcp, safetensors, staging, torch_save
 
@@ -97,7 +119,7 @@ class _Plain:
             return self(self._of_ranks(node, path), path, above)
         below = children(node)
         if below is None:
-            codec.encode(node, root=path)  # raises for what is no plain value
+            encode(node, root=path)  # raises for what is no plain value
             return node
         above = descend(node, path, above)
         return _container(node, {k: self(v, (*path, k), above) for k, v in below.items()})
@@ -141,7 +163,7 @@ def _container(node: Any, below: dict[Any, Any]) -> Any:
     if isinstance(node, OptimizerState) and "other" in below:  # keys that are no parameters
         below["state"] = below["state"] | below.pop("other")
     if isinstance(node, Group):
-        return codec.ungroup(Group(below, node.meta), below, {})
+        return ungroup(Group(below, node.meta), below, {})
     if type(node).__module__ in ("builtins", "collections"):
         return rebuild(node, below)
     return below

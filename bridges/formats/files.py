@@ -10,10 +10,7 @@ from pickle import UnpicklingError
 from typing import IO, Any
 from zipfile import BadZipFile
 
-from statetree.errors import CorruptError
-from statetree.store.folder import Damaged, Folder, PathLike, locate
-from statetree.store.local import LocalFolder
-from statetree.tree.codec import MALFORMED
+from statetree.extend import MALFORMED, CorruptError, Damaged, Folder, LocalFolder, PathLike, locate
 
 _LFS = b"version https://git-lfs"
 _SMALL = 32 << 10  # a part of a file that is read in one go

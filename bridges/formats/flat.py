@@ -10,17 +10,27 @@ from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
-from statetree.arrays.held import identity, is_array
-from statetree.arrays.source import Source
-from statetree.errors import MismatchError
-from statetree.live import Live, LiveOptimizer
-from statetree.sharding.box import Box, Shape, ceil_div
-from statetree.sharding.ranks import ByRank
-from statetree.sharding.spec import Spec
-from statetree.tree.nodes import children, rebuild, unwrap
-from statetree.tree.opaque import Opaque
-from statetree.tree.paths import Path, shown
-from statetree.tree.states import Group, ModelState
+from statetree.extend import (
+    Box,
+    ByRank,
+    Group,
+    Live,
+    LiveOptimizer,
+    MismatchError,
+    ModelState,
+    Opaque,
+    Path,
+    Shape,
+    Source,
+    Spec,
+    ceil_div,
+    children,
+    identity,
+    is_array,
+    rebuild,
+    shown,
+    unwrap,
+)
 
 from .arrays import Pieces, Reshaped
 

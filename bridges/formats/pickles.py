@@ -16,13 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from statetree.arrays.lazy import InlineArray
-from statetree.sharding.dtypes import as_dtype
-from statetree.sharding.spec import Spec
-from statetree.tree.nodes import MAX_DEPTH
-from statetree.tree.opaque import Opaque
-from statetree.tree.states import versioned
-from statetree.tree.values import TorchValue
+from statetree.extend import MAX_DEPTH, InlineArray, Opaque, Spec, TorchValue, as_dtype, versioned
 
 STORAGE = "storage"  # the name of the records of persistent ids
 

@@ -5,14 +5,20 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from statetree.arrays.source import Source
-from statetree.errors import CorruptError, StateTreeError
-from statetree.sharding.box import cover_fault
-from statetree.sharding.ranks import ByRank
-from statetree.tree.nodes import children, rebuild, walk
-from statetree.tree.opaque import Opaque
-from statetree.tree.paths import Path, shown
-from statetree.tree.states import Group
+from statetree.extend import (
+    ByRank,
+    CorruptError,
+    Group,
+    Opaque,
+    Path,
+    Source,
+    StateTreeError,
+    children,
+    cover_fault,
+    rebuild,
+    shown,
+    walk,
+)
 
 from .arrays import Pieces, Strided, contents
 from .flat import FLAT, Unnamed

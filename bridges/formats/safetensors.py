@@ -6,10 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from statetree.arrays.source import Source
-from statetree.sharding.dtypes import dtype_name
-from statetree.sharding.spec import Spec
-from statetree.tree.opaque import Opaque
+from statetree.extend import Opaque, Source, Spec, dtype_name
 
 from .arrays import Storage, Strided, contents
 from .files import File

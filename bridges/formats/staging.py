@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from statetree.store.durable import fsync
+from statetree.extend import fsync
 
 _SCRATCH = ".unfinished-export-"
 

@@ -4,10 +4,17 @@ from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any
 
-from statetree.arrays.coding import CodedPiece, Coding
-from statetree.sharding.box import Box, Shape, ceil_div
-from statetree.sharding.dtypes import DType, as_dtype, dtype_name
-from statetree.sharding.spec import Spec
+from statetree.extend import (
+    Box,
+    CodedPiece,
+    Coding,
+    DType,
+    Shape,
+    Spec,
+    as_dtype,
+    ceil_div,
+    dtype_name,
+)
 
 from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided, c_strides
 from .pickles import STORAGE, Call, Reader, Record, Unreadable, name_of

@@ -11,9 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from statetree.arrays.source import Source
-from statetree.errors import CorruptError, StateTreeError
-from statetree.tree.values import TorchValue
+from statetree.extend import CorruptError, Source, StateTreeError, TorchValue
 
 from . import pickles, tensors
 from .arrays import Storage, contents

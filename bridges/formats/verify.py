@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from statetree.errors import CorruptError
-from statetree.tree.nodes import walk
-from statetree.tree.paths import shown
+from statetree.extend import CorruptError, shown, walk
 
 from .arrays import Foreign
 from .flat import Unnamed

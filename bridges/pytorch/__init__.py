@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from statetree.arrays.kinds import ArrayKind
-from statetree.live import Bridge
-from statetree.registry import in_place
+from statetree.extend import ArrayKind, Bridge, in_place
 
 from . import fsdp1, loaders, modules, optimizers, sparse, subclasses, zero
 from .devices import get_rng, set_rng, synchronize

@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from statetree.arrays.source import Array
-from statetree.sharding.box import Box, blocks
+from statetree.extend import Array, Box, blocks
 
 log = logging.getLogger("statetree")
 

@@ -9,11 +9,7 @@ from weakref import finalize
 import torch
 import torch.distributed as dist
 
-from statetree.arrays.kinds import Part
-from statetree.sharding.box import Box, Shape
-from statetree.sharding.dtypes import DType
-from statetree.sharding.mesh import Mesh
-from statetree.sharding.spec import Spec
+from statetree.extend import Box, DType, Mesh, Part, Shape, Spec
 
 from .meta import default_device, shard_device
 from .placements import sharding_of

@@ -10,10 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from statetree.sharding.box import Shape
-from statetree.sharding.mesh import Mesh
-from statetree.sharding.shardings import FlatSharding
-from statetree.sharding.spec import Shard
+from statetree.extend import FlatSharding, Mesh, Shape, Shard
 
 from .permuted import PermutedShard, memory_order
 

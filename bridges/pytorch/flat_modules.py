@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from statetree.live import LiveModel
-from statetree.tree.states import Member, ModelState
+from statetree.extend import LiveModel, Member, ModelState
 
 from . import flat_units, names, upgrades
 from .flat import Part, Piece, Unit

@@ -8,12 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer as TorchOptimizer
 
-from statetree.arrays.held import is_array
-from statetree.live import Owners, Slot
-from statetree.sharding.spec import Spec
-from statetree.tree.nodes import walk
-from statetree.tree.paths import Path
-from statetree.tree.states import ModelState
+from statetree.extend import ModelState, Owners, Path, Slot, Spec, is_array, walk
 
 from . import flat_state, flat_units, lowbit
 from .flat import Part

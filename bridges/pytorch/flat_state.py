@@ -9,13 +9,21 @@ from typing import Any
 
 import torch
 
-from statetree.arrays.held import as_source, identity, is_array
-from statetree.sharding.box import Box
-from statetree.tree.codec import encode
-from statetree.tree.nodes import children, rebuild, walk
-from statetree.tree.outline import describe
-from statetree.tree.paths import Path, text
-from statetree.tree.values import Doc, dumps
+from statetree.extend import (
+    Box,
+    Doc,
+    Path,
+    as_source,
+    children,
+    describe,
+    dumps,
+    encode,
+    identity,
+    is_array,
+    rebuild,
+    text,
+    walk,
+)
 
 from .flat import Part
 from .permuted import PermutedShard

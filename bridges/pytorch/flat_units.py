@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from statetree.sharding.mesh import Mesh
+from statetree.extend import Mesh
 
 from .dtensors import mesh_of
 from .flat import Piece, Unit, mesh_of_groups

@@ -1,6 +1,6 @@
 """The bridges for FSDP1 and fairscale's FSDP. They gather nothing: each rank has flat ranges."""
 
-from statetree.live import Bridge
+from statetree.extend import Bridge
 
 from .flat_modules import FlatModule, is_flat_model
 from .flat_optimizers import FlatOptimizer, is_flat_optimizer

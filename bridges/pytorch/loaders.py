@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from statetree.live import Bridge, Live
-from statetree.registry import in_place
+from statetree.extend import Bridge, Live, in_place
 
 _GENERATORS = "generators"  # our key beside the loader's own
 

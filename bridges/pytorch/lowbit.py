@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from statetree.arrays.coding import Coded, Coding
-from statetree.arrays.source import Array
-from statetree.arrays.staging import host_values
+from statetree.extend import Array, Coded, Coding, host_values
 
 _BITS = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}
 

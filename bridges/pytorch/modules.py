@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from statetree.arrays.held import identity, is_array
-from statetree.live import LiveModel
-from statetree.registry import require_kind
-from statetree.tree.states import Member, ModelState, versioned
+from statetree.extend import (
+    LiveModel,
+    Member,
+    ModelState,
+    identity,
+    is_array,
+    require_kind,
+    versioned,
+)
 
 from . import names, upgrades
 from .dtensors import is_dtensor_type, local_tensor

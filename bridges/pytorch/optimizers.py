@@ -11,14 +11,28 @@ from typing import Any
 import torch
 from torch.optim import Optimizer as TorchOptimizer
 
-from statetree.arrays.held import hold, identity, is_array, local
-from statetree.live import Live, LiveOptimizer, Owners, Slot, shard_rule
-from statetree.registry import in_place, require_kind
-from statetree.sharding.dtypes import dtype_name
-from statetree.sharding.spec import Shard, Spec
-from statetree.tree.nodes import walk
-from statetree.tree.paths import Path, text
-from statetree.tree.states import Group, ModelState, OptimizerState
+from statetree.extend import (
+    Group,
+    Live,
+    LiveOptimizer,
+    ModelState,
+    OptimizerState,
+    Owners,
+    Path,
+    Shard,
+    Slot,
+    Spec,
+    as_local,
+    dtype_name,
+    identity,
+    in_place,
+    is_array,
+    local,
+    require_kind,
+    shard_rule,
+    text,
+    walk,
+)
 
 from . import lowbit
 from .dtensors import device_of, is_dtensor_type, local_tensor
@@ -221,7 +235,7 @@ def _place_steps(optimizer: TorchOptimizer) -> None:
 
 
 def _spec(tensor: Any, path: Path = ()) -> Spec:
-    return hold(tensor, path).spec if is_array(tensor) else Spec(tensor.shape, tensor.dtype)
+    return as_local(tensor, path).spec if is_array(tensor) else Spec(tensor.shape, tensor.dtype)
 
 
 def _note(spec: Spec, parameter: Any, entry: dict[Any, Any]) -> dict[str, Any]:

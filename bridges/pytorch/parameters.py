@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from statetree.tree.paths import Path, text
-from statetree.tree.states import Member, ModelState
+from statetree.extend import Member, ModelState, Path, text
 
 
 @dataclass

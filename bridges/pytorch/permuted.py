@@ -8,10 +8,18 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
-from statetree.arrays import held, kinds
-from statetree.sharding.box import Box, Shape
-from statetree.sharding.shardings import BoxSharding, FlatSharding
-from statetree.sharding.spec import Shard, Spec
+from statetree.extend import (
+    Box,
+    BoxSharding,
+    FlatSharding,
+    Part,
+    Shape,
+    Shard,
+    Spec,
+    as_local,
+    has_data,
+    identity,
+)
 
 from .tensors import TENSOR, TensorKind
 
@@ -58,15 +66,15 @@ class PermutedKind(TensorKind):
     def accepts(self, array: Any) -> bool:
         return True
 
-    def parts(self, array: Any) -> list[kinds.Part]:
-        boxes = held.hold(array.shard).boxes()
-        return [kinds.Part(_moved(b, array.axes), data.permute(array.axes)) for b, data in boxes]
+    def parts(self, array: Any) -> list[Part]:
+        boxes = as_local(array.shard).boxes()
+        return [Part(_moved(b, array.axes), data.permute(array.axes)) for b, data in boxes]
 
     def identity(self, array: Any) -> tuple[Hashable, ...]:
-        return *held.identity(array.shard), array.order
+        return *identity(array.shard), array.order
 
     def has_data(self, array: Any) -> bool:
-        return held.has_data(array.shard)
+        return has_data(array.shard)
 
     def empty(self, spec: Spec, like: Any = None) -> Any:
         data = like.shard.data

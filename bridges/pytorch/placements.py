@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from statetree.sharding.box import Shape, ceil_div
-from statetree.sharding.mesh import Mesh, P
-from statetree.sharding.shardings import BoxSharding, NamedSharding, Sharding
+from statetree.extend import BoxSharding, Mesh, NamedSharding, P, Shape, Sharding, ceil_div
 
 # A placement as plain data: None for a replica, else the axis and the factor of a strided shard.
 Split = tuple[int, int] | None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from statetree.checkpoint.world import World
+from statetree.extend import World
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ class TorchStore:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._job = weakref.ref(dist.group.WORLD)
-        # Held so that a background save outlives `destroy_process_group`.
+        # LocalArray so that a background save outlives `destroy_process_group`.
         self._shared = dist.distributed_c10d._get_default_store()
 
     @cached_property

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from statetree.live import Live
-from statetree.registry import LiveObject
+from statetree.extend import Live, LiveObject
 
 NAME = "torch.sparse"
 

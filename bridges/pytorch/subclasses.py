@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 
-from statetree.arrays.held import is_array
-from statetree.live import Bridge
-from statetree.registry import LiveObject, bridge_of
-from statetree.tree.nodes import walk
-from statetree.tree.values import Unstorable, encode_value
+from statetree.extend import Bridge, LiveObject, Unstorable, bridge_of, encode_value, is_array, walk
 
 from . import lowbit
 

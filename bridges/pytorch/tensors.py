@@ -6,11 +6,19 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from statetree.arrays.kinds import ArrayKind, Copy, Part
-from statetree.arrays.source import Array, copy
-from statetree.sharding.box import Box
-from statetree.sharding.dtypes import ML_DTYPES, DType, as_dtype, dtype_name
-from statetree.sharding.spec import Spec
+from statetree.extend import (
+    ML_DTYPES,
+    Array,
+    ArrayKind,
+    Box,
+    Copy,
+    DType,
+    Part,
+    Spec,
+    as_dtype,
+    copy,
+    dtype_name,
+)
 
 from . import devices, lowbit, subclasses
 from .meta import default_device

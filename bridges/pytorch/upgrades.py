@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from statetree.sharding.spec import Spec
-from statetree.tree.states import versioned
+from statetree.extend import Spec, versioned
 
 from . import names
 from .tensors import torch_dtype

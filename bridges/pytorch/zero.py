@@ -8,8 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer as TorchOptimizer
 
-from statetree.live import Bridge, Owners
-from statetree.tree.states import OptimizerState
+from statetree.extend import Bridge, OptimizerState, Owners
 
 from .optimizers import Optimizer
 from .parameters import Named

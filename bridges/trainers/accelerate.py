@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import statetree as st
-from statetree import registry
-from statetree.store import manifest
-from statetree.store.folder import PathLike
-from statetree.tree.states import ObjectState
+from statetree.extend import MANIFEST, ObjectState, PathLike, needs_extra
 
 from . import folders
 
-with registry.extra("accelerate"):
+with needs_extra("accelerate"):
     import torch
     from accelerate import Accelerator
     from accelerate.data_loader import SeedableRandomSampler
@@ -190,7 +187,7 @@ def _numbers(accelerator: Accelerator) -> list[int]:
     found = []
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
         match, path = re.fullmatch(r"checkpoint_(\d+)", name), os.path.join(folder, name)
-        ends = manifest.FILE, "random_states_0.pkl"  # what statetree and accelerate write last
+        ends = MANIFEST, "random_states_0.pkl"  # what statetree and accelerate write last
         if match and any(os.path.exists(os.path.join(path, end)) for end in ends):
             found.append(int(match[1]))
     return sorted(found)

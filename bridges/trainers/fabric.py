@@ -7,14 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import statetree as st
-from statetree import registry
-from statetree.store.folder import PathLike
-from statetree.tree.nodes import rebuild
+from statetree.extend import PathLike, needs_extra, rebuild
 
 from . import folders
 from .plain import load_plain
 
-with registry.extra("lightning"):
+with needs_extra("lightning"):
     from lightning.fabric.strategies import ddp, fsdp, model_parallel, single_device, strategy
 
 __all__ = [

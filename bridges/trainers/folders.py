@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import statetree as st
-from statetree.store import commit, manifest
-from statetree.store.folder import PathLike, locate
+from statetree.extend import MANIFEST, Claim, PathLike, locate, marks
 
 
 def is_ours(path: PathLike) -> bool:
@@ -16,7 +15,7 @@ def is_ours(path: PathLike) -> bool:
         names = locate(path).names() or []
     except (NotADirectoryError, ValueError):  # a file, or a URL that only fsspec knows
         return False
-    return manifest.FILE in names or bool(commit.marks(names))
+    return MANIFEST in names or bool(marks(names))
 
 
 def remove(path: PathLike) -> None:
@@ -24,7 +23,7 @@ def remove(path: PathLike) -> None:
     if os.path.islink(path):
         os.unlink(path)
     else:
-        commit.Claim(locate(path), overwrite=True).remove()
+        Claim(locate(path), overwrite=True).remove()
 
 
 def save_over(strategy: Any, tree: Any, path: PathLike, options: Any) -> None:

@@ -11,17 +11,23 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import statetree as st
-from statetree import registry
-from statetree.arrays.held import as_source, is_array
-from statetree.store.folder import PathLike
-from statetree.tree import codec
-from statetree.tree.nodes import is_stateful, walk
-from statetree.tree.states import ModelState, OptimizerState, versioned
+from statetree.extend import (
+    ModelState,
+    OptimizerState,
+    PathLike,
+    as_source,
+    encode,
+    is_array,
+    is_stateful,
+    needs_extra,
+    versioned,
+    walk,
+)
 
 from . import folders
 from .plain import load_plain
 
-with registry.extra("lightning"):
+with needs_extra("lightning"):
     import torch
     from lightning.pytorch import strategies
 
@@ -239,6 +245,6 @@ def _drop_unstorable_hparams(tree: dict[str, Any]) -> None:
 def _is_data(value: Any) -> bool:
     if not any(is_stateful(leaf) for _, leaf in walk(value)):
         with suppress(TypeError):
-            codec.encode(st.capture([value]), lambda leaf, *_: 0 if is_array(leaf) else None)
+            encode(st.capture([value]), lambda leaf, *_: 0 if is_array(leaf) else None)
             return True
     return False

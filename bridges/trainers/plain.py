@@ -3,9 +3,7 @@
 from typing import Any
 
 import statetree as st
-from statetree import registry
-from statetree.tree.nodes import children, rebuild
-from statetree.tree.states import ModelState, ObjectState, State, versioned
+from statetree.extend import ModelState, ObjectState, State, bridge_of, children, rebuild, versioned
 
 
 def load_plain(source: Any) -> Any:
@@ -14,7 +12,7 @@ def load_plain(source: Any) -> Any:
 
 
 def _plain(node: Any) -> Any:
-    below = None if registry.bridge_of(node) else children(node)
+    below = None if bridge_of(node) else children(node)
     if below is None:
         return node
     new = {key: _plain(child) for key, child in below.items()}

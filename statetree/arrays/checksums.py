@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from fastcrc.crc32 import iscsi
 
-from .. import registry
 from ..sharding.box import Box, blocks
 from . import staging
 from .coding import Coded
-from .held import hold
-from .kinds import ArrayKind
-from .pump import BLOCK
+from .jobs import BLOCK
+from .kinds import ArrayKind, require_kind
+from .local import as_local
 from .source import Array
 
 ON_DEVICE = 1 << 32  # set in the checksums that a device made, which are not the host's
@@ -41,7 +40,7 @@ def checksums(groups: Sequence[Sequence[Any]], on_device: bool = True) -> list[i
     for i, (_, array) in enumerate(arrays):
         if prod(array.shape) <= _SMALL:
             small[i] = array
-        elif on_device and (kind := registry.require_kind(array)).is_on_device(array):
+        elif on_device and (kind := require_kind(array)).is_on_device(array):
             large.setdefault(kind, []).append(i)
     hashed: dict[int, Any] = {}
     for kind, listed in large.items():
@@ -59,5 +58,5 @@ def checksums(groups: Sequence[Sequence[Any]], on_device: bool = True) -> list[i
 
 
 def _blocks(array: Any) -> Any:
-    held = hold(array)
+    held = as_local(array)
     return map(held.take, blocks(Box.whole(held.spec.shape), BLOCK // held.spec.dtype.itemsize))

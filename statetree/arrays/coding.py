@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..sharding.box import Box, Shape, ceil_div, flat_span
-from ..sharding.dtypes import DType, as_dtype
-from ..sharding.spec import Spec
+from ..sharding.spec import DType, Spec, as_dtype
 from ..tree.values import from_base64, to_base64
-from . import pump
-from .pump import Job
+from .jobs import Job, run_jobs
 from .source import Array, Source, copy, span_jobs
 
 
@@ -163,4 +161,4 @@ class _Folded(Source):
         self.flat, self.spec = flat, Spec(shape, flat.spec.dtype)
 
     def read(self, box: Box, into: Array) -> None:
-        pump.run(span_jobs(self.spec.shape, box, into, self.flat.read))
+        run_jobs(span_jobs(self.spec.shape, box, into, self.flat.read))

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..sharding.box import Box, Shape, blocks
-from . import pump
-from .pump import BLOCK, Job
+from .jobs import BLOCK, Job, run_jobs
 from .source import Array, Source
 
 _GAP = 1 << 20  # bytes worth reading through, rather than skipping with a second read
@@ -34,7 +33,7 @@ def gather(source: Source, picks: list[Picks]) -> Array:
         source.probe()
     values = np.empty(shape, dtype)
     if values.size:
-        pump.run(_jobs(source, picks, values))
+        run_jobs(_jobs(source, picks, values))
     return values
 
 

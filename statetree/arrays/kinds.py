@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import late
 from ..sharding.box import Box
 from ..sharding.spec import Spec
+from ..tree.nodes import ARRAY_TYPES
 from .source import Array, copy
 
 Copy = tuple[Array, Any]  # an array on the host, and a part's data or a slice of it
@@ -115,3 +118,40 @@ class NumPyKind(ArrayKind):
 
 
 NUMPY = NumPyKind()
+
+TAKEN_APART: set[type] = set()  # subclasses of arrays that their users have registered
+
+
+@lru_cache(maxsize=256)
+def _kind_of_type(cls: type) -> ArrayKind | None:
+    if issubclass(cls, np.ndarray):
+        return NUMPY
+    kinds = (framework.kind_of(cls) for framework in late.frameworks())
+    if found := next((kind for kind in kinds if kind is not None), None):
+        ARRAY_TYPES.add(cls)
+    return found
+
+
+def kind_of(array: Any) -> ArrayKind | None:
+    if type(array) in TAKEN_APART:
+        return None
+    kind = _kind_of_type(type(array))  # type: ignore[arg-type]
+    return kind if kind is not None and kind.accepts(array) else None
+
+
+def require_kind(array: Any) -> ArrayKind:
+    kind = kind_of(array)
+    if kind is None:
+        raise TypeError(f"Expected a tensor or an array, got {type(array).__name__}.")
+    return kind
+
+
+def kind_named(name: str) -> ArrayKind | None:
+    """The kind that a checkpoint calls `name`, importing its framework; None if not installed."""
+    if name not in late.FRAMEWORKS:
+        return NUMPY
+    try:
+        __import__(name)
+    except ImportError:
+        return None
+    return late.module(late.FRAMEWORKS[name]).KIND  # type: ignore[no-any-return]

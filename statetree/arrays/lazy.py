@@ -18,12 +18,12 @@ from fastcrc.crc32 import iscsi as crc32c
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from .. import late
 from ..errors import StateTreeError
 from ..sharding.box import Box, Shape
-from ..sharding.dtypes import DType, as_dtype
-from ..sharding.spec import Spec
+from ..sharding.spec import DType, Spec, as_dtype
 from . import indexing
-from .pump import BLOCK
+from .jobs import BLOCK
 from .source import Array, Source, copy, overflowed
 
 if TYPE_CHECKING:
@@ -148,9 +148,7 @@ class LazyArray(Source, NDArrayOperatorsMixin):
         return f"<lazy {self.spec}>"
 
     def _repr_html_(self) -> str:
-        from ..view.drawing import spec_html
-
-        return spec_html(self.spec, repr(self))
+        return str(late.module("view.drawing").spec_html(self.spec, repr(self)))
 
 
 class InlineArray(LazyArray):

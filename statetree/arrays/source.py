@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from ..sharding.box import Box, Shape, blocks, flat_span, unflatten
 from ..sharding.spec import Spec
-from . import pump
-from .pump import BLOCK, Job
+from .jobs import BLOCK, THREADS, Job, run_jobs
 
 if TYPE_CHECKING:
     from .coding import CodedPiece
@@ -37,7 +36,7 @@ class Source(ABC):
     @property
     def threads(self) -> int:
         """How many reads are worth having under way at once."""
-        return pump.THREADS
+        return THREADS
 
     @abstractmethod
     def read(self, box: Box, into: Array) -> None:
@@ -56,7 +55,7 @@ class Source(ABC):
     def take(self, region: Box, flat: bool = False) -> Array:
         """The values in `region`. They may be the array's own memory: do not write to them."""
         values = np.empty(region.shape, self.spec.dtype)
-        pump.run(self.jobs(region, values, flat))
+        run_jobs(self.jobs(region, values, flat))
         return values
 
     def read_once(self) -> "Source":

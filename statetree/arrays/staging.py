@@ -4,22 +4,23 @@ Copies go in batches, with one wait for the device each, through a small buffer 
 once. Batches run on the threads that do the I/O, so one's copy overlaps another's read or write.
 """
 
+import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import registry
 from ..sharding.box import Box, Shape
-from ..sharding.dtypes import DType
-from . import pages, pump
-from .kinds import ArrayKind, Copy
-from .pump import Job
+from ..sharding.spec import DType
+from .jobs import Job, merged
+from .kinds import ArrayKind, Copy, require_kind
 from .source import Array, Source
 
 BUFFER = 64 << 20
@@ -28,12 +29,30 @@ _BATCH_ARRAYS = 4096
 _ALIGN = 64
 
 
+# Linux's advice, by number since Python does not name all of it.
+HUGE = 14  # MADV_HUGEPAGE
+WIPE_ON_FORK = 18
+
+
+def new_pages(size: int, *advice: int) -> Array:
+    """`size` bytes from the start of a page. Advice that the kernel does not know is dropped.
+
+    The kernel gets them back as soon as the array is dropped. What malloc hands to a thread stays
+    with that thread, and object storage has dozens of them.
+    """
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    for each in advice if sys.platform == "linux" else ():
+        with suppress(OSError):
+            pages.madvise(each)
+    return np.frombuffer(pages, np.uint8)
+
+
 class HostMemory:
     """Memory that is kept from call to call, and pinned once a device first uses it."""
 
     def __init__(self, size: int) -> None:
         # Pages shared with a forked DataLoader worker would each be copied at the next write.
-        self.bytes = pages.new(max(size, 1), pages.WIPE_ON_FORK, pages.HUGE)
+        self.bytes = new_pages(max(size, 1), WIPE_ON_FORK, HUGE)
         self._unpin: Callable[[], object] | None = None
         self._tried = False
 
@@ -41,7 +60,7 @@ class HostMemory:
         """For copies to and from the device of `data`. If it cannot be, those are only slower."""
         if not self._tried:
             self._tried = True
-            self._unpin = registry.require_kind(data).pin(self.bytes, data)
+            self._unpin = require_kind(data).pin(self.bytes, data)
 
     def close(self) -> None:
         if self._unpin:
@@ -90,7 +109,7 @@ def room_for(specs: Iterable[tuple[Shape, DType]]) -> list[int]:
 def empty(specs: Sequence[tuple[Shape, DType]], data: Any) -> list[Array]:
     """Host arrays for copies to or from the device of `data`: pinned, while there is room."""
     *starts, size = room_for(specs)
-    pins = size and registry.require_kind(data).is_on_device(data)
+    pins = size and require_kind(data).is_on_device(data)
     memory = _buffer.lend(size, data) if pins else None
     if memory is None:
         return [np.empty(shape, dtype) for shape, dtype in specs]
@@ -100,7 +119,7 @@ def empty(specs: Sequence[tuple[Shape, DType]], data: Any) -> list[Array]:
 def _by_kind(copies: Iterable[Copy]) -> Iterable[tuple[ArrayKind, list[Copy]]]:
     found: dict[ArrayKind, list[Copy]] = {}
     for copy in copies:
-        found.setdefault(registry.require_kind(copy[1]), []).append(copy)
+        found.setdefault(require_kind(copy[1]), []).append(copy)
     return found.items()
 
 
@@ -116,7 +135,7 @@ def from_host(copies: Iterable[Copy]) -> None:
 
 def host_values(arrays: Sequence[Any]) -> list[Array]:
     """The values of local arrays: views of those on the host, and one batch of copies."""
-    kinds = [registry.require_kind(data) for data in arrays]
+    kinds = [require_kind(data) for data in arrays]
     values: list[Any] = [kind.view(data) for kind, data in zip(kinds, arrays, strict=True)]
     if staged := [i for i, view in enumerate(values) if view is None]:
         specs = [(tuple(arrays[i].shape), kinds[i].spec(arrays[i]).dtype) for i in staged]
@@ -157,7 +176,7 @@ def read_jobs(work: Iterable[Job | StagedRead]) -> Iterator[Job]:
 def _batch_jobs(reads: list[StagedRead], size: int) -> list[Job]:
     arrays = empty([(read.region.shape, read.dtype) for read in reads], reads[0].data)
     pairs = list(zip(arrays, reads, strict=True))
-    jobs = list(pump.merged(j for x, r in pairs for j in r.source.jobs(r.region, x, r.flat)))
+    jobs = list(merged(j for x, r in pairs for j in r.source.jobs(r.region, x, r.flat)))
     upload = _Upload([(array, read.data) for array, read in pairs], len(jobs))
     return [_Staged(job, upload, size // len(jobs)) for job in jobs]
 

@@ -1,6 +1,8 @@
 """State that differs by rank."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, Literal, overload
 
 # What becomes of a value that differs between ranks:
@@ -62,3 +64,23 @@ class ByRank(Sequence[Any]):
     def __repr__(self) -> str:
         shown = [repr(value) for value in self[:4]] + ["..."] * (len(self) > 4)
         return f"ByRank([{', '.join(shown)}])"
+
+
+RankSet = int  # bit r is set for rank r
+
+
+@lru_cache(maxsize=1024)
+def rank_runs(ranks: RankSet) -> list[list[int]]:
+    """A set of ranks as `[start, stop]` pairs."""
+    return [list(run.span()) for run in re.finditer("1+", f"{ranks:b}"[::-1])]
+
+
+@lru_cache(maxsize=64)
+def members(ranks: RankSet) -> tuple[int, ...]:
+    return tuple(rank for start, stop in rank_runs(ranks) for rank in range(start, stop))
+
+
+def rank_text(ranks: RankSet) -> str:
+    spans = [str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in rank_runs(ranks)]
+    listed = ", ".join(spans[:20]) + ", ..." * (len(spans) > 20)
+    return f"rank {listed}" if ranks.bit_count() == 1 else f"ranks {listed}"

@@ -1,15 +1,67 @@
-"""Arrays without data, and one rank's part of an array."""
+"""Arrays without data, their dtypes, and one rank's part of an array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from numbers import Integral
 from operator import index as as_int
 from typing import Any
 
+import numpy as np
+
+from .. import late
 from .box import Box, Shape
-from .dtypes import DType, as_dtype, dtype_name
 from .shardings import BoxSharding, Sharding
+
+DType = np.dtype[Any]
+
+_NUMPY = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+ML_DTYPES = (
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+)
+
+
+@lru_cache(maxsize=256)
+def as_dtype(dtype: Any) -> DType:
+    """The NumPy dtype for a name, or for a NumPy, torch or JAX dtype; TypeError if unstorable."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in _NUMPY and name not in ML_DTYPES and not str(dtype).startswith("torch."):
+        name = np.dtype(dtype).name
+    if name in ML_DTYPES:
+        import ml_dtypes
+
+        small: DType = np.dtype(getattr(ml_dtypes, name))
+        return small
+    if name not in _NUMPY:
+        raise TypeError(f"arrays of dtype {dtype} cannot be stored")
+    return np.dtype(name)
+
+
+@lru_cache(maxsize=256)
+def dtype_name(dtype: DType) -> str:
+    """`dtype.name`, which NumPy works out anew, slowly, on each use."""
+    return str(dtype.name)
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype_name(dtype)
+
+
+def can_cast(saved: DType, wanted: DType) -> bool:
+    """Floats cast to floats, complex to complex, and integers to integers that hold them."""
+    if saved == wanted or (is_float(saved) and is_float(wanted)):
+        return True
+    if saved.kind in "iu" and wanted.kind in "iu":
+        return bool(np.can_cast(saved, wanted))
+    return saved.kind == wanted.kind == "c"
 
 
 @dataclass(frozen=True, init=False, slots=True)
@@ -51,9 +103,7 @@ class Spec:
         return f"Spec({self})" if self.sharding is None else f"Spec({self}, {self.sharding})"
 
     def _repr_html_(self) -> str:
-        from ..view.drawing import spec_html
-
-        return spec_html(self)
+        return str(late.module("view.drawing").spec_html(self))
 
 
 @dataclass(frozen=True, init=False, eq=False, slots=True)

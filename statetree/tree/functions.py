@@ -9,7 +9,14 @@ import numpy as np
 
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard
-from .names import drop_orphans, follow_casts, is_optimizer, links, rekey, rename_parameters
+from .names import (
+    drop_orphans,
+    follow_casts,
+    is_optimizer,
+    links,
+    rekey,
+    rename_parameters,
+)
 from .nodes import Children, children, descend, is_keyed, rebuild, unwrap, walk
 from .paths import Globs, Path, Selection, shown, text
 

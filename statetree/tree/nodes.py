@@ -7,9 +7,10 @@ subclass for a leaf, and reruns `__post_init__`.
 
 import copy
 import dataclasses
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import optree
@@ -21,10 +22,13 @@ from .paths import Path, shown
 from .states import Group, ModelState, ObjectState, OptimizerState, State
 
 NAMESPACE = "statetree"
+_OWN_NAMESPACE = "statetree.flatten"
 MAX_DEPTH = 100
 
 Children = dict[Hashable, Any]
 
+Structure = optree.PyTreeSpec
+ARRAY_TYPES: set[type] = set()  # those met so far, which spares asking whether they are nodes
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -57,7 +61,7 @@ def is_registered_node(node: Any) -> bool:
 def children(node: Any) -> Children | None:
     """A node's children by key, in order, or None for a leaf."""
     kind = type(node)
-    if kind in _SCALARS:
+    if kind in _SCALARS or kind in ARRAY_TYPES:
         return None
     if kind is dict:
         return dict(node)
@@ -183,6 +187,100 @@ def walk(
     above = descend(tree, path, above)
     for key, child in below.items():
         yield from walk(child, stop, (*path, key), above)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Branch:
+    """How a structure records a node that optree would not take apart as `children` does."""
+
+    node: Any
+    keys: tuple[Hashable, ...]
+
+    @property
+    def facts(self) -> tuple[object, ...]:
+        """All that a checkpoint records of the node, beside its children."""
+        node = self.node
+        if isinstance(node, State):
+            own = vars(node).keys() - {"data", "members"}
+        else:
+            own = {"maxlen", "default_factory", "_metadata"} if type(node) in _STANDARD else set()
+            own |= {"which", "policy"} if isinstance(node, ByRank) else set()
+        return type(node), self.keys, [getattr(node, name, None) for name in sorted(own)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Branch) and self.facts == other.facts
+
+    def __hash__(self) -> int:
+        return hash((type(self.node), self.keys))
+
+    def __repr__(self) -> str:
+        return repr(self.facts)
+
+
+class _Opened:
+    def __init__(self, node: Any, below: Children) -> None:
+        self.parts = list(below.values()), Branch(node, tuple(below)), tuple(below)
+
+
+def _close(branch: Branch, new: Iterable[Any]) -> Any:
+    return rebuild(branch.node, dict(zip(branch.keys, new, strict=True)))
+
+
+def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any], Structure]:
+    """The leaves in order, `None` among them, and the structure, whose `unflatten` undoes this.
+
+    `capture` gives the node to take in place of an object, such as a model's state.
+    """
+
+    def visit(node: Any, depth: int) -> tuple[list[Any], Structure]:
+        found, structure = optree.tree_flatten(
+            node, _is_foreign, none_is_leaf=True, namespace=_OWN_NAMESPACE
+        )
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        leaves: list[Any] = []
+        parts = [_LEAF] * len(found)
+        for i, leaf in enumerate(found):
+            if type(leaf) in _SCALARS:
+                leaves.append(leaf)
+            elif type(leaf := capture(leaf)) in ARRAY_TYPES or (below := children(leaf)) is None:
+                leaves.append(leaf)
+            else:
+                native = type(leaf) in _NATIVE
+                inner, parts[i] = visit(leaf if native else _Opened(leaf, below), depth + 1)
+                leaves += inner
+        if any(part is not _LEAF for part in parts):
+            structure = structure.transform(None, partial(next, iter(parts)))
+        return leaves, structure
+
+    try:
+        return visit(tree, 0)
+    except RecursionError:
+        _find_cycle(tree, capture, (), ())
+        raise
+
+
+def _is_foreign(node: Any) -> bool:
+    return type(node) not in _NATIVE
+
+
+def _find_cycle(node: Any, capture: Callable[[Any], Any], path: Path, above: Any) -> None:
+    for key, child in (children(capture(node)) or {}).items():
+        _find_cycle(child, capture, (*path, key), descend(node, path, above))
+
+
+_NATIVE = frozenset({dict, list, tuple, _Opened})
+_STANDARD = (deque, OrderedDict, defaultdict)
+_LEAF = optree.treespec_leaf(none_is_leaf=True, namespace=_OWN_NAMESPACE)
+_in_order = optree.dict_insertion_ordered(True, namespace=_OWN_NAMESPACE)
+_in_order.__enter__()  # for good: nobody else uses this namespace
+optree.register_pytree_node(
+    _Opened,  # type: ignore[arg-type]
+    attrgetter("parts"),
+    _close,  # type: ignore[arg-type]
+    path_entry_type=optree.MappingEntry,
+    namespace=_OWN_NAMESPACE,
+)
 
 
 def _flatten_state(state: State) -> tuple[list[Any], Any, list[Any]]:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ..progress import size_text
 from ..sharding.ranks import ByRank
 from ..sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
 from ..sharding.spec import Shard, Spec
 from .nodes import Root, children, descend, unwrap
-from .paths import Path, size_text, text
+from .paths import Path, text
 from .states import Group, State
 
 _LINES = 80

@@ -17,14 +17,6 @@ def shown(path: Path) -> str:
     return text(path) if path else "the tree's root"
 
 
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.3g} TB"
-
-
 class Selection:
     """The paths that match one of `only`, if that is given, and none of `skip`.
 

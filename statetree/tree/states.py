@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any, ClassVar, NoReturn, Self
 
+from .. import late
 from ..sharding.ranks import Policy
 from .paths import Path
 
@@ -78,14 +79,10 @@ class State(Mapping[Any, Any]):
         return list(self.data)
 
     def __repr__(self) -> str:
-        from .outline import outline
-
-        return outline(self)
+        return str(late.module("tree.outline").outline(self))
 
     def _repr_html_(self) -> str:
-        from ..view.html import tree_html
-
-        return tree_html(self)
+        return str(late.module("view.html").tree_html(self))
 
 
 class Group(State):

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..sharding.dtypes import ML_DTYPES, as_dtype
+from ..sharding.spec import ML_DTYPES, as_dtype
 
 Doc = Any  # a JSON value
 

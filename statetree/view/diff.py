@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.held import identity, is_array
+from ..arrays.local import identity, is_array
 from ..arrays.source import Array, Source
-from ..checkpoint.world import find_world
+from ..ranks.world import find_world
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank, PerRank
 from ..tree.functions import require_used

@@ -3,10 +3,10 @@
 from html import escape
 from itertools import islice
 
+from ..progress import size_text
 from ..sharding.box import Box, Shape
 from ..sharding.spec import Spec
 from ..tree.outline import printable, sharding_text
-from ..tree.paths import size_text
 
 _REGIONS = 256
 _WIDTH, _HEIGHT = 480, 240

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..arrays.held import is_array
+from ..arrays.local import is_array
 from ..errors import CorruptError
 from ..progress import Progress
 from ..tree.functions import require_used
@@ -17,7 +17,7 @@ from .stats import STATISTICS, leaves, measure
 from .table import Record, Table
 
 if TYPE_CHECKING:
-    from ..checkpoint.run import Run
+    from ..run.run import Run
 
 Statistic = str | Callable[[Any], Any] | None
 Leaves = list[tuple[Path, Any]]

@@ -3,9 +3,9 @@
 from html import escape
 from typing import Any
 
+from ..progress import size_text
 from ..tree.nodes import children
 from ..tree.outline import Row, heading, summarize
-from ..tree.paths import size_text
 
 _ROWS = 1500
 _OPEN = 40  # rows that show before any click

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import registry
-from ..arrays.held import is_array
+from ..arrays.local import is_array
 from ..arrays.source import Array, Source
-from ..checkpoint.run import Run
+from ..live.registry import needs_extra
+from ..run.run import Run
 from ..sharding.box import Box
 from ..tree.nodes import unwrap
 from ..tree.outline import printable
@@ -149,7 +149,7 @@ def _source(leaf: Any) -> Source:
 def _axes(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
-    with registry.extra("plot"):
+    with needs_extra("plot"):
         from matplotlib import pyplot
 
     return pyplot.subplots(layout="constrained")[1]

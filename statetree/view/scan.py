@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import pump
-from ..arrays.held import Held, as_source, has_data
-from ..arrays.pump import Job
+from ..arrays.jobs import Job, run_jobs
+from ..arrays.local import LocalArray, as_source, has_data
 from ..arrays.source import Array, Source
-from ..checkpoint.open import resolve
 from ..progress import Progress
+from ..restoring.open import resolve
 from ..sharding.box import Box, blocks, cells
 from ..tree.paths import Path, shown
 
@@ -32,7 +31,7 @@ class Pass(NamedTuple):
 
 
 def as_tree(source: Any) -> Any:
-    from ..checkpoint.run import Run  # here, so that `statetree ls` starts without it
+    from ..run.run import Run
 
     if isinstance(source, Run):
         raise TypeError(f"{source!r} has many checkpoints. Pass one, such as run.open(run.latest).")
@@ -50,7 +49,7 @@ def regions(sources: Sequence[Source]) -> list[Box]:
     whole = Box.whole(sources[0].spec.shape)
     found = [whole] if whole.size else []
     for source in sources:
-        if isinstance(source, Held) and source.lacks(whole):
+        if isinstance(source, LocalArray) and source.lacks(whole):
             shared = (box.intersect(mine) for box in found for mine, _ in source.boxes())
             found = [box for box in shared if box]
     return found
@@ -80,7 +79,7 @@ def scan(label: str, passes: Sequence[Pass]) -> list[list[Any]]:
 
     total = sum(source.spec.nbytes for each in passes for source in each.sources)
     with Progress(label, total) as progress:
-        pump.run(progress.track(jobs(), copies=2))
+        run_jobs(progress.track(jobs(), copies=2))
     return results
 
 
@@ -103,7 +102,7 @@ def _run(own: threading.local, batch: list[tuple[Pass, Box, list[Any], int]]) ->
     spare, buffers[:] = buffers[::-1], []
 
     def values(source: Source, box: Box) -> Array:
-        if isinstance(source, Held):
+        if isinstance(source, LocalArray):
             return source.take(box)
         nbytes = box.size * source.spec.dtype.itemsize
         fits = spare and len(spare[-1]) >= nbytes
@@ -113,7 +112,7 @@ def _run(own: threading.local, batch: list[tuple[Pass, Box, list[Any], int]]) ->
         return into
 
     arrays = [[values(source, box) for source in each.sources] for each, box, *_ in batch]
-    pump.run(reads)
+    run_jobs(reads)
     with np.errstate(all="ignore"):
         for (each, box, results, at), operands in zip(batch, arrays, strict=True):
             results[at] = each.function(box, *operands)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.held import identity, is_array
+from ..arrays.local import identity, is_array
 from ..arrays.source import Array
 from ..sharding.box import Box
-from ..sharding.dtypes import dtype_name, is_float
 from ..sharding.ranks import ByRank
+from ..sharding.spec import dtype_name, is_float
 from ..tree.functions import require_used
 from ..tree.names import groups, is_optimizer, links
 from ..tree.nodes import children, walk

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from .. import registry
+from ..live.registry import needs_extra
 from ..tree.outline import printable
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Table(Sequence[Record]):
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The table as a DataFrame, with the same columns."""
-        with registry.extra("pandas"):
+        with needs_extra("pandas"):
             import pandas
 
         return pandas.DataFrame(self._rows, columns=list(self.columns))

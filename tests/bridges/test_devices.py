@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 import statetree as st
 from statetree.arrays import staging
 from statetree.bridges import plain
-from statetree.store.local import LocalFolder
+from statetree.storage.local import LocalFolder
 from tests import device
 from tests.ranks import on_ranks
 from tests.trees import DTYPES, array_of, assert_same

@@ -1,0 +1,48 @@
+"""All that a bridge uses of the core. The bundled ones import nothing else of it.
+
+A bridge implements `ArrayKind` for a framework's arrays, `Bridge` and `Live` for its live objects,
+or `Source` for its files. These names are not yet public: they may change in any release.
+"""
+
+from .arrays.coding import Coded, CodedPiece, Coding
+from .arrays.jobs import BLOCK, Job, run_jobs
+from .arrays.kinds import ArrayKind, Copy, Part, require_kind
+from .arrays.lazy import InlineArray, LazyArray
+from .arrays.local import (
+    LocalArray,
+    as_local,
+    as_source,
+    empty_like,
+    has_data,
+    identity,
+    is_array,
+    local,
+)
+from .arrays.source import Array, Source, as_boxes, copy, overflowed, span_jobs
+from .arrays.staging import from_host, host_values, read_jobs
+from .errors import CorruptError, Damaged, MismatchError, StateTreeError
+from .format.manifest import MANIFEST
+from .live.protocol import Bridge, Live, LiveModel, LiveOptimizer, Owners, Slot, shard_rule
+from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
+from .progress import Progress
+from .ranks.call import Call
+from .ranks.world import TIMEOUT, World
+from .restoring.open import resolve
+from .restoring.restore import load
+from .saving.background import join_background_save
+from .sharding.box import Box, Shape, blocks, ceil_div, cover_fault, unflatten
+from .sharding.mesh import Mesh, P
+from .sharding.ranks import ByRank, PerRank, rank_text
+from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
+from .sharding.spec import ML_DTYPES, DType, Shard, Spec, as_dtype, dtype_name, is_float
+from .storage.commit import Claim, marks
+from .storage.disk import fsync
+from .storage.folder import Folder, PathLike, locate
+from .storage.local import LocalFolder
+from .tree.codec import MALFORMED, decode, encode, ungroup
+from .tree.nodes import MAX_DEPTH, Root, children, descend, is_stateful, rebuild, unwrap, walk
+from .tree.opaque import Opaque
+from .tree.outline import describe
+from .tree.paths import Path, shown, text
+from .tree.states import Group, Member, ModelState, ObjectState, OptimizerState, State, versioned
+from .tree.values import Doc, TorchValue, Unstorable, dumps, encode_value

@@ -1,0 +1,1 @@
+"""Format 1 as pure bytes: the manifest, Zarr objects and packs."""

@@ -1,0 +1,190 @@
+"""The bytes of a stored object: a Zarr shard whose every chunk is followed by a stamp.
+
+    chunk, crc32c, stamp | chunk, crc32c, stamp | ... | index, crc32c
+
+Zarr readers go by the index and never see the stamps. A stamp binds its chunk to one save, one
+object and one place in it, so a sound chunk in the wrong place is caught by reading that chunk
+alone.
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from itertools import islice
+from math import prod
+from typing import Any, TypeVar
+
+import numpy as np
+from fastcrc.crc32 import iscsi
+
+from ..arrays.source import Array
+from ..errors import Damaged
+from ..sharding.box import Box, Shape, ceil_div, points
+from ..sharding.spec import dtype_name
+from ..tree.values import Doc, dumps
+from .form import Form, Grid, Tile
+
+_TRAILER = struct.Struct("<IQ")
+TRAILER = _TRAILER.size
+
+crc32c: Any = iscsi  # it takes any contiguous buffer, though its stubs say bytes
+
+
+def object_name(cell: Shape) -> str:
+    return "/c/" + "/".join(map(str, cell))
+
+
+def chunk_counts(grid: Grid, shape: Shape) -> Shape:
+    """How many chunks are stored on each axis of an object that holds `shape` elements."""
+    return tuple(ceil_div(n, side) for n, side in zip(shape, grid.chunk, strict=True))
+
+
+def object_size(grid: Grid, shape: Shape) -> int:
+    return (
+        prod(chunk_counts(grid, shape)) * (grid.chunk_bytes + TRAILER) + prod(grid.chunks) * 16 + 4
+    )
+
+
+@lru_cache(maxsize=256)
+def index(room: Shape, counts: Shape, chunk_bytes: int) -> bytes:
+    """The index of an object with `room` for chunks, of which `counts` are stored."""
+    table = np.full((*room, 2), 2**64 - 1, "<u8")
+    stored = table[tuple(map(slice, counts))]
+    stored[..., 0] = np.arange(prod(counts)).reshape(counts) * (chunk_bytes + TRAILER)
+    stored[..., 1] = chunk_bytes + 4
+    data = table.tobytes()
+    return data + struct.pack("<I", crc32c(data))
+
+
+def seal(save_id: str, key: str) -> int:
+    """The number from which the stamps of the object `key` are made."""
+    return int.from_bytes(blake2b(f"{save_id}/{key}".encode(), digest_size=8).digest(), "little")
+
+
+def trailer(chunk: Any, seal: int, number: int) -> bytes:
+    crc = crc32c(chunk)
+    return _TRAILER.pack(crc, (seal + (number << 32) + crc) % 2**64)
+
+
+def as_bytes(values: Array) -> Array:
+    """A byte view of contiguous `values`."""
+    return values.reshape(-1).view(np.uint8)
+
+
+def encode(values: Array, grid: Grid, seal: int) -> list[Any]:
+    """The object that holds `values`, as buffers to join. Whole chunks are not copied."""
+    counts = (1,) * values.ndim if values.shape == grid.chunk else chunk_counts(grid, values.shape)
+    chunks: list[Array] = []
+    if values.flags.c_contiguous and values.shape[1:] == grid.chunk[1:]:
+        whole = values.shape[0] // grid.chunk[0]
+        chunks += list(
+            as_bytes(values)[: whole * grid.chunk_bytes].reshape(whole, grid.chunk_bytes)
+        )
+    if len(chunks) < prod(counts):
+        for cell in islice(points(Box.whole(counts)), len(chunks), None):
+            part = values[
+                tuple(slice(i * n, i * n + n) for i, n in zip(cell, grid.chunk, strict=True))
+            ]
+            if part.shape != grid.chunk:
+                padded = np.zeros(grid.chunk, grid.dtype)
+                padded[tuple(map(slice, part.shape))] = part
+                part = padded
+            chunks.append(as_bytes(np.ascontiguousarray(part)))
+    buffers: list[Any] = []
+    for number, chunk in enumerate(chunks):
+        buffers += chunk, trailer(chunk, seal, number)
+    return [*buffers, index(grid.chunks, counts, grid.chunk_bytes)]
+
+
+def check(buffers: Sequence[Any], seal: int, first: int) -> None:
+    """Check chunks and their trailers, which alternate in `buffers`, from chunk `first` on."""
+    for i in range(0, len(buffers) - 1, 2):
+        expected = trailer(buffers[i], seal, first + i // 2)
+        if buffers[i + 1] != expected:
+            if buffers[i + 1][:4] != expected[:4]:
+                raise Damaged("fails its checksum")
+            raise Damaged(
+                "has a wrong stamp, as a file of another leaf or another checkpoint would"
+            )
+
+
+ZARR_JSON = "zarr.json"
+
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+
+
+def group_json(attributes: dict[str, Any] | None = None) -> Doc:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def array_json(grid: Grid, attributes: dict[str, Any]) -> Doc:
+    name = dtype_name(grid.dtype)
+    fill = {"bool": False, "complex64": [0, 0], "complex128": [0, 0], "float8_e8m0fnu": "NaN"}
+    sharding = {"chunk_shape": list(grid.chunk), "codecs": _CODECS, "index_codecs": _CODECS}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(grid.shape),
+        "data_type": name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(grid.object)}},
+        "chunk_key_encoding": {"name": "default"},
+        "fill_value": fill.get(name, 0),
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        "attributes": attributes,
+    }
+
+
+def tile_json(save_id: str, key: str, form: Form, region: Box, tile: Tile) -> list[tuple[str, Doc]]:
+    """The files that go with a tile's first object: its array's, and those of groups it starts."""
+    own = {"statetree": save_id, "key": key + tile.name}
+    if not form.pieces:
+        return [(f"{key}/{ZARR_JSON}", array_json(tile.grid, own))]
+    place = {"flat_offset": region.offset[0]} if form.flat else {"offset": list(region.offset)}
+    piece, _, part = tile.name[1:].partition("/")
+    files = [(f"{key}{tile.name}/{ZARR_JSON}", array_json(tile.grid, own if part else own | place))]
+    if part == "scales":
+        return files
+    if form.coding is not None and part:
+        facts = {"shape": list(region.shape), "coding": form.coding.to_json()}
+        files.append((f"{key}/{piece}/{ZARR_JSON}", group_json(place | facts)))
+    if not any(region.offset):
+        spec = {"shape": list(form.spec.shape), "dtype": dtype_name(form.spec.dtype)}
+        files.append((f"{key}/{ZARR_JSON}", group_json(spec)))
+    return files
+
+
+def parent_groups(keys: list[str]) -> list[str]:
+    """The groups between the root and the arrays at `keys`."""
+    found: dict[str, None] = {}
+    for key in keys:
+        while (key := key.rpartition("/")[0]) and key not in found:
+            found[key] = None
+    return list(found)
+
+
+T = TypeVar("T")
+
+PACK = 20 << 20
+
+
+def pack_name(rank: int, number: int) -> str:
+    return f"packs/{rank}/{number}"
+
+
+def index_name(rank: int) -> str:
+    return f"packs/{rank}/index"
+
+
+def fill_packs(objects: Iterable[tuple[str, int, T]], limit: int) -> tuple[list[list[T]], bytes]:
+    """Group `(key, size, item)` into packs of at most `limit` bytes, and make their index."""
+    packs: list[list[T]] = []
+    places, used = {}, 0
+    for key, size, item in objects:
+        if not packs or used + size > limit:
+            packs.append([])
+            used = 0
+        packs[-1].append(item)
+        places[key] = len(packs) - 1, used
+        used += size
+    return packs, dumps(places)

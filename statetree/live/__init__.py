@@ -1,0 +1,1 @@
+"""Live objects, such as modules and optimizers, and how they become pytrees."""

@@ -1,1 +1,0 @@
-"""Pure planning: what a checkpoint holds, who writes which object, what fills which array."""

@@ -1,0 +1,103 @@
+"""Carries an error from the rank where it arose to all the others, as JSON."""
+
+import builtins
+from collections.abc import Iterable, Mapping
+
+from ..errors import CorruptError, MismatchError, StateTreeError
+from ..sharding.ranks import rank_text
+from ..tree.values import Doc
+
+_OURS: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (StateTreeError, MismatchError, CorruptError)
+}
+_BUILT_IN = (OSError, TypeError, ValueError, MemoryError)
+_FIELDS = ("missing", "extra", "misshapen", "leaves")
+
+
+def to_json(error: BaseException) -> Doc:
+    """Our errors and a few of Python's keep their class; any other becomes a StateTreeError."""
+    if not isinstance(error, (StateTreeError, *_BUILT_IN)) or isinstance(error, UnicodeError):
+        return to_json(StateTreeError(f"{type(error).__name__}: {error}"))
+    kind = next(
+        k for k in type(error).__mro__ if k in _OURS.values() or k is vars(builtins).get(k.__name__)
+    )
+    number = error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None
+    return {
+        "type": kind.__name__,
+        "text": str(error).removeprefix(f"[Errno {number}] "),
+        "errno": number,
+        "fields": {name: vars(error)[name] for name in _FIELDS if name in vars(error)}
+        if isinstance(error, StateTreeError)
+        else {},
+        "notes": [str(note) for note in getattr(error, "__notes__", ())],
+    }
+
+
+def from_json(doc: Doc) -> Exception:
+    kind = _OURS.get(doc["type"]) or getattr(builtins, doc["type"])
+    error: Exception = kind(*([] if doc["errno"] is None else [doc["errno"]]), doc["text"])
+    vars(error).update(doc["fields"])
+    for note in doc["notes"]:
+        error.add_note(note)
+    return error
+
+
+def verdict(error: BaseException) -> Doc:
+    return {"failure": to_json(error)}
+
+
+def joined(failures: Mapping[int, Doc], size: int = 0) -> Doc:
+    """The first rank's failure, saying where it arose unless all `size` ranks had it."""
+    first = next(iter(failures.values()))
+    alike = [rank for rank, failure in failures.items() if failure["text"] == first["text"]]
+    if len(alike) == size:
+        return first
+    text = f"On {_ranks(alike)}: {first['text']}"
+    if others := failures.keys() - alike:
+        text += f" ({_ranks(others).capitalize()} failed too.)"
+    if "leaves" in first["fields"]:
+        leaves = (leaf for f in failures.values() for leaf in f["fields"].get("leaves", ()))
+        first = first | {"fields": {"leaves": list(dict.fromkeys(leaves))}}
+    return first | {"text": text}
+
+
+def of_leader(error: Exception, rank: int) -> Doc:
+    """An error in deciding a round. A refusal is about the whole call, not about the leader."""
+    refusal = isinstance(error, StateTreeError | FileExistsError | FileNotFoundError)
+    return to_json(error) if refusal else joined({rank: to_json(error)})
+
+
+def never_came(ranks: Iterable[int], call: str, seconds: float) -> Exception:
+    return TimeoutError(
+        f"{_ranks(ranks).capitalize()} did not call {call} within {seconds:g} s. Every rank must "
+        "call it; to act on one rank alone, pass collective=False."
+    )
+
+
+def stuck(ranks: Iterable[int], call: str, seconds: float) -> Exception:
+    return TimeoutError(
+        f"{_ranks(ranks).capitalize()} made no progress in {call} for {seconds:g} s, and may have "
+        "died."
+    )
+
+
+def died(ranks: Iterable[int], call: str, seconds: float) -> Exception:
+    return StateTreeError(
+        f"{_ranks(ranks).capitalize()} gave no sign of life for {seconds:g} s during {call}, and "
+        "has likely died."
+    )
+
+
+def interrupted(rank: int, call: str, interrupt: BaseException) -> Exception:
+    return StateTreeError(f"On rank {rank}: {call} was stopped by {interrupt!r}.")
+
+
+def lost_contact(call: str, cause: ConnectionError) -> Exception:
+    return StateTreeError(
+        f"{call} lost contact with the other ranks: the process that hosts torch's store, usually "
+        f"rank 0, has ended. ({cause})"
+    )
+
+
+def _ranks(ranks: Iterable[int]) -> str:
+    return rank_text(sum(1 << rank for rank in ranks))

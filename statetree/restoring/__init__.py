@@ -1,0 +1,1 @@
+"""One restore: match, plan the reads, read, put back. Start at restore.py."""

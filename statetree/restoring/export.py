@@ -1,0 +1,63 @@
+"""`export`: a tree in another library's format."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .. import late
+from ..sharding.spec import DType, as_dtype, is_float
+from ..storage.folder import PathLike, locate
+from ..storage.local import LocalFolder
+from .open import resolve
+
+FORMATS = ("safetensors", "torch", "dcp")
+
+
+def export(
+    source: Any,
+    path: PathLike,
+    to: str,
+    *,
+    dtype: Any = None,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+) -> None:
+    """Write `source`, a path or any tree, to the local `path` in another format.
+
+    `to` is one of:
+
+    - "safetensors": a folder of shards of up to `max_shard_size` with their index, or one file if
+      `path` ends in ".safetensors". It holds the tree's model, with each tie stored once; a tree
+      without one gives all its arrays, under dotted paths. A warning names what is left out.
+    - "torch": one file for `torch.load`.
+    - "dcp": a folder for `torch.distributed.checkpoint.load`.
+
+    `dtype` casts the floating-point arrays that have one axis or more. This needs no process group,
+    model code or torch, and holds a few blocks of one array at a time. The result appears whole or
+    not at all, and replaces an earlier one only with `overwrite=True`.
+    """
+    if to not in FORMATS:
+        raise ValueError(f'to is "safetensors", "torch" or "dcp", got {to!r}.')
+    folder = locate(path)
+    if not isinstance(folder, LocalFolder):
+        raise ValueError(f"export writes to a local path. Export there, and copy that to {folder}.")
+    cast, limit = None if dtype is None else _float(dtype), _bytes(max_shard_size)
+    tree = resolve(source)
+    late.module("bridges.formats").write(tree, Path(folder.root), to, cast, limit, overwrite)
+
+
+def _float(dtype: Any) -> DType:
+    try:
+        if is_float(found := as_dtype(dtype)):
+            return found
+    except TypeError:
+        pass
+    raise ValueError(f'dtype is a floating-point type such as "bfloat16", got {dtype!r}.')
+
+
+def _bytes(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    if not match or not float(match[1]):
+        raise ValueError(f'max_shard_size is a number of bytes or text like "5GB", got {size!r}.')
+    power = " KMGT".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -1,0 +1,145 @@
+"""`open`: a checkpoint as a lazy, read-only tree."""
+
+import os
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from .. import late
+from ..format import manifest
+from ..format.manifest import MANIFEST
+from ..live.capture import Scope, capture
+from ..storage import commit
+from ..storage.commit import read_manifest
+from ..storage.folder import Folder, PathLike, locate
+from ..storage.reader import Stored
+from ..tree.nodes import Root, children, walk
+from ..tree.opaque import Opaque
+from ..tree.outline import outline
+from ..tree.states import Group
+
+
+class Checkpoint(Root, Mapping[Any, Any]):
+    """A saved tree whose arrays are read only when indexed. It is indexed as the tree was."""
+
+    def __init__(
+        self,
+        tree: Any,
+        path: str,
+        metadata: dict[str, Any],
+        stored: Stored | None = None,
+        format: str = "statetree",
+    ) -> None:
+        self.tree = Group(tree) if type(tree) is dict else tree
+        self.path, self.metadata, self._stored, self._format = path, metadata, stored, format
+
+    # IPython completes `ckpt["a"]["` only through a __getitem__ that it knows; see `State`.
+    __getitem__: Callable[..., Any] = UserDict.__getitem__
+    data = ()  # so that every key goes to __missing__
+
+    def __missing__(self, key: Any) -> Any:
+        return self.tree[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(children(self.tree) or ())
+
+    def __len__(self) -> int:
+        return len(self.tree)
+
+    def __contains__(self, key: object) -> bool:
+        return key in (self.tree if isinstance(self.tree, Mapping) else children(self.tree) or ())
+
+    def __getattr__(self, name: str) -> Any:
+        """What the saved tree itself offers: a model's `trainable`, a lone array's `shape`."""
+        if name == "tree" or (name.startswith("_") and name != "__array__"):
+            raise AttributeError(name)
+        return getattr(self.tree, name)
+
+    def zarr(self) -> Any:
+        """A read-only zarr group of whole arrays, whatever the layout."""
+        return late.module("view.zarr_view").group(self.tree)
+
+    def _ipython_key_completions_(self) -> list[Any]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        return str(late.module("view.html").tree_html(self))
+
+
+def open(path: PathLike | Iterable[PathLike]) -> Checkpoint:
+    """The checkpoint at `path` as a lazy, read-only tree, with its `.metadata`.
+
+    This needs no model code, process group or torch, and reads no array. A leaf has `shape`,
+    `dtype` and `spec`, and indexing it as in NumPy reads only the chunks that the index touches.
+
+    `path` may also name a DCP folder, a `torch.save` file, a safetensors file or a Hugging Face
+    folder, or be a list of files that were saved one a rank. No pickle in them is run: an object
+    that is not on an allow-list becomes an opaque leaf.
+    """
+    if isinstance(path, Iterable) and not isinstance(path, str | bytes | Mapping):
+        if not (files := list(path)):
+            raise FileNotFoundError("open was given an empty list of files.")
+        kind, tree, metadata = late.module("bridges.formats").open_files(files)
+        name = f"{files[0]}" + f" and {len(files) - 1} more" * (len(files) > 1)
+        return Checkpoint(tree, name, metadata, format=kind)
+    folder = locate(path)  # type: ignore[arg-type]
+    if found := read_manifest(folder):
+        stored = Stored(folder, found)
+        return Checkpoint(stored.tree, folder.url, stored.metadata, stored)
+    if other := late.module("bridges.formats").open_path(path):
+        return Checkpoint(other.tree, folder.url, other.metadata, format=other.format)
+    raise _not_a_checkpoint(folder)
+
+
+def resolve(source: Any, target: Any = None) -> Any:
+    """A source as a tree: a path or a list of files is opened, and live objects are captured.
+
+    The models in `target` name the parts of FSDP1's local state dicts.
+    """
+    if isinstance(source, str | os.PathLike) or _lists_files(source):
+        source = open(source)
+    elif not isinstance(source, Checkpoint):
+        source = capture(source)
+        late.synchronize()
+    is_open = isinstance(source, Checkpoint)
+    if target is None or (is_open and source._stored):
+        return source
+    if not any(isinstance(leaf, Opaque) for _, leaf in walk(source)):
+        return source
+    named = late.module("bridges.formats").name_parts(source, target, Scope(target).live)
+    return (
+        Checkpoint(named, source.path, source.metadata, None, source._format) if is_open else named
+    )
+
+
+def _lists_files(source: Any) -> bool:
+    if type(source) not in (list, tuple) or not source:
+        return False
+    are_paths = all(isinstance(item, str | os.PathLike) for item in source)
+    return are_paths and bool(late.module("bridges.formats").is_list_of_files(source))
+
+
+def _not_a_checkpoint(folder: Folder) -> Exception:
+    try:
+        names = folder.names()
+    except NotADirectoryError:  # a device, or a path that leads through a file
+        names = None
+    if names is None:
+        return FileNotFoundError(f"There is no checkpoint at {folder}: it does not exist.")
+    if commit.marks(names) or any(manifest.generation_of(name) is not None for name in names):
+        return FileNotFoundError(
+            f"{folder} is an unfinished checkpoint: it has no {MANIFEST}. Its save is still "
+            "running or was stopped, or a copy of it was cut short. Use an earlier checkpoint."
+        )
+    steps = sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
+    if inside := next(
+        (name for name in reversed(steps) if folder.child(name).version(MANIFEST)), None
+    ):
+        return FileNotFoundError(
+            f"{folder} is a run folder, not a checkpoint. Name one of its steps, such as "
+            f"{folder}/{inside}, or use statetree.Run({folder.url!r})."
+        )
+    return FileNotFoundError(f"There is no checkpoint at {folder}: it has no {MANIFEST}.")

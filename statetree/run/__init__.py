@@ -1,0 +1,1 @@
+"""`Run`: the numbered checkpoints of one training run, their retention, and signals."""

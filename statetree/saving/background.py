@@ -1,0 +1,150 @@
+"""The one save that may be running in the background, and the error that nobody has looked at."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
+
+log = logging.getLogger("statetree")
+
+
+class Pending(Future[None]):
+    """A future that knows whether anyone has asked for its outcome."""
+
+    seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+
+class _Thread(threading.Thread):
+    """Before Python 3.13, a `join` that Ctrl-C interrupts takes the thread for ended ever after."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name="statetree-save", daemon=False)
+        self.may_run, self.ended = threading.Event(), threading.Event()
+
+    def start(self) -> None:
+        try:
+            super().start()
+        finally:
+            self.may_run.set()
+
+    def run(self) -> None:
+        try:
+            self.may_run.wait()  # or the caller would wait for Python's lock before it can return
+            super().run()
+        finally:
+            self.ended.set()
+
+
+_turn = threading.RLock()
+_thread: _Thread | None = None
+_future: Pending | None = None
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """LocalArray from the call of a background save until its thread has started."""
+    while True:
+        join_background_save()  # not under the lock, which a callback of the last future may want
+        with _turn:
+            if not _running():
+                yield
+                return
+
+
+def start(work: Callable[[], None], what: str) -> Pending:
+    """Run `work` on a thread that the interpreter waits for when it exits."""
+    global _thread, _future
+    future = Pending()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            log.error("%s failed: %s", what, error)  # now: the next save may be an hour away
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    _watch_exit_of(os.getpid())
+    thread = _Thread(run)
+    try:
+        thread.start()
+    except RuntimeError:  # no more threads are to be had
+        run()
+    else:
+        _thread = thread
+        if not threading.main_thread().is_alive():  # an exit handler: nobody else will wait
+            thread.join()
+    _future = future
+    return future
+
+
+def _running() -> _Thread | None:
+    """The thread of the background save, unless it has ended or is this one."""
+    thread = _thread
+    if thread is None or thread is threading.current_thread() or thread.ended.is_set():
+        return None
+    return thread
+
+
+def join_background_save() -> None:
+    """Wait for the background save, if there is one."""
+    while thread := _running():
+        thread.ended.wait()
+        thread.join()
+
+
+def wait() -> None:
+    """Wait for the background save, and raise its error if nobody has seen it."""
+    global _future
+    join_background_save()
+    future, _future = _future, None
+    if future and not future.seen and (error := future.exception()):
+        error.add_note("This is the failure of an earlier background save.")
+        raise error
+
+
+def _report_at_exit() -> None:
+    try:
+        wait()
+    except Exception:
+        traceback.print_exc()
+        logging.shutdown()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(1)  # an exit handler has no other way to set the exit status
+
+
+@cache
+def _watch_exit_of(pid: int) -> None:
+    """A child that multiprocessing forked runs its own exit handlers, but not `atexit`'s."""
+    if "multiprocessing" in sys.modules:
+        from multiprocessing import parent_process, util
+
+        if parent_process():
+            util.Finalize(None, _report_at_exit, exitpriority=-1000)
+
+
+def _forget() -> None:
+    global _turn, _thread, _future
+    _turn, _thread, _future = threading.RLock(), None, None
+
+
+atexit.register(_report_at_exit)
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,1 @@
+"""Disks and buckets: reading, writing and the commit."""

@@ -1,0 +1,162 @@
+"""Local disks: durable writes with few waits, and reads past the page cache."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+
+from ..arrays.jobs import Job
+from ..arrays.source import Array
+from ..arrays.staging import HUGE, new_pages
+from .folder import LARGEST_REQUEST
+
+LARGE = 1 << 20  # smaller files wait for the end
+MANY = 64  # with more files and folders than this, one sync of their file system is quicker
+_THREADS = 16
+
+
+def fsync(path: str | os.PathLike[str]) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        # Some network file systems cannot sync a folder, and have no need to.
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and os.path.isdir(path)):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        os.close(fd)
+
+
+class Unsynced:
+    """The files that are being written under the folder `root`, and the folders above them."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._keys: set[str] = set()
+        self._lock = threading.Lock()
+        self._whole: bool | None = None  # whether the file system can be synced as a whole
+
+    def expect(self) -> None:
+        """Call before a write: `syncfs` reports the errors since its descriptor was opened."""
+        with self._lock:
+            if self._whole is None:
+                root = self._root
+                self._whole = os.path.isdir(root) and is_plain_disk(os.stat(root).st_dev)
+                if self._whole:
+                    self._fd = os.open(root, os.O_RDONLY)
+                    # Not at exit, when a last background save may still need it.
+                    weakref.finalize(self, os.close, self._fd).atexit = False
+
+    def add(self, key: str, size: int) -> None:
+        path = f"{self._root}/{key}"
+        if size >= LARGE and not self._whole:
+            fsync(path)
+        else:
+            self._keys.add(key)
+            if size >= LARGE:
+                start_writing(path)
+        while key:
+            key = os.path.dirname(key)
+            self._keys.add(key)
+
+    def jobs(self) -> Iterator[Job]:
+        """Once these have run, all that was added is durable."""
+        keys = sorted(self._keys, reverse=True)
+        if self._whole and len(keys) > MANY:
+            yield Job(0, lambda: sync_file_system(self._fd, self._root))  # keeps `self` alive
+        else:
+            yield from (Job(0, partial(fsync, f"{self._root}/{key}"), _THREADS) for key in keys)
+
+
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+_NO_WAIT = 8  # RWF_NOWAIT, which a Python that was built for an old glibc lacks
+
+
+@lru_cache(maxsize=64)
+def is_plain_disk(device: int) -> bool:
+    """Whether the files with this `st_dev` are on ext4 or XFS, under Linux 5.8 or later.
+
+    There `syncfs` promises what `fsync` does, and direct reads are quick. Older kernels hide the
+    errors of `syncfs`; network and FUSE file systems may do less, and live on their caches.
+    """
+    if sys.platform != "linux":
+        return False
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    name = os.path.realpath(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").split("/")[-1]
+    return release >= (5, 8) and any(os.path.isdir(f"/sys/fs/{x}/{name}") for x in ("ext4", "xfs"))
+
+
+def sync_file_system(fd: int, path: str) -> None:
+    """Raises for any write that has failed there since `fd` was opened."""
+    if _libc().syncfs(fd):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+
+
+def start_writing(path: str) -> None:
+    """Send a file to the disk without waiting for it. Only a hint: the sync reports any error."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+    finally:
+        os.close(fd)
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    """False if that byte is known not to be in the page cache. `mincore` would cost far more.
+
+    Recent kernels then fetch its page, so the next to ask about the same byte hears True.
+    """
+    if not hasattr(_libc(), "preadv2"):
+        return True
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    failed = _libc().preadv2(fd, vector, 1, ctypes.c_int64(offset), _NO_WAIT) < 0
+    return not (failed and ctypes.get_errno() == errno.EAGAIN)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+LEAST_DIRECT = 256 << 10  # a shorter read gains nothing
+DIRECT_MEMORY = 32 << 20  # a smaller budget has no room for the buffer that each thread keeps
+_ALIGN = 4096
+
+_thread = threading.local()
+
+
+def read_direct(fd: int, offset: int, size: int) -> Array | None:
+    """That range of the file, good until this thread's next call, unless it is cached.
+
+    `fd` serves nothing else afterwards. With None the caller is to read as usual, which also gives
+    any fault its proper error.
+    """
+    with suppress(OSError):
+        if (
+            size <= LARGEST_REQUEST
+            and is_plain_disk(os.fstat(fd).st_dev)
+            and not is_cached(fd, offset + size // 2)
+        ):
+            # The disk wants aligned ranges and memory, which chunks and tensors are not.
+            lead, buffer = offset % _ALIGN, _buffer()
+            stop = lead + size
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+            if os.preadv(fd, [buffer[: stop + -stop % _ALIGN].data], offset - lead) >= stop:
+                return buffer[lead:stop]
+    return None
+
+
+def _buffer() -> Array:
+    if not hasattr(_thread, "buffer"):
+        # Huge pages, so that a request to the disk has few parts.
+        _thread.buffer = new_pages(LARGEST_REQUEST + (1 << 20), HUGE)
+    buffer: Array = _thread.buffer
+    return buffer

@@ -1,0 +1,250 @@
+"""A folder on a POSIX file system.
+
+tensorstore writes the files. Reads go straight into the caller's memory, which takes a third of
+the time and lets a forked child read, where tensorstore would abort.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from ..arrays.jobs import THREADS, Job
+from ..arrays.source import Array
+from ..errors import Damaged
+from .disk import LEAST_DIRECT, Unsynced, fsync, read_direct
+from .drivers import open_driver, put
+from .folder import Folder
+
+_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # a named pipe must not block
+
+# tensorstore takes a backslash for a slash, and refuses its locks' suffix and what is not UTF-8.
+_MISREAD = re.compile(r"\\|\.__lock(/|$)|[\udc80-\udcff]")
+
+# Marks that this process holds. Its own POSIX locks never block it, so they cannot tell.
+_marks: dict[str, int] = {}
+os.register_at_fork(after_in_child=_marks.clear)
+
+
+class LocalFolder(Folder):
+    threads = THREADS
+    read_copies = 0
+
+    def __init__(self, path: str) -> None:
+        self.url = path.rstrip("/") or "/"
+        self.root = self.address = os.path.realpath(os.path.expanduser(path))
+        self._store: Any = None
+        self._lock = threading.Lock()
+        self._unsynced = Unsynced(self.root)
+        self._inside: set[str] = set()
+        self._made: list[str] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFolder, (self.root,)
+
+    def _path(self, key: str) -> str:
+        return f"{self.root}/{key}"
+
+    def child(self, name: str) -> "LocalFolder":
+        child = LocalFolder(self._path(name))
+        child.url = f"{self.url}/{name}"
+        return child
+
+    def names(self) -> list[str] | None:
+        try:
+            return sorted(os.listdir(self.root))
+        except FileNotFoundError:
+            return None
+
+    def keys(self, name: str) -> list[str]:
+        if os.path.islink(self._path(name)):
+            return []
+        cut = len(self.root) + 1
+        return [
+            f"{top[cut:]}/{file}" for top, _, files in os.walk(self._path(name)) for file in files
+        ]
+
+    def _open(self, key: str) -> tuple[int, int]:
+        """A descriptor and the size of a regular file that really lies in this folder."""
+        path = self._path(key)
+        self._check_parents(os.path.dirname(key))
+        try:
+            fd = os.open(path, _READ)
+        except OSError as error:
+            if error.errno in (errno.ENAMETOOLONG, errno.ENXIO):
+                raise Damaged("is not a regular file") from None
+            if error.errno != errno.ELOOP:
+                raise
+            fd = os.open(self._resolve(path), _READ)
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            os.close(fd)
+            raise Damaged("is not a regular file")
+        return fd, status.st_size
+
+    def _check_parents(self, key: str) -> None:
+        if key and key not in self._inside:
+            self._check_parents(os.path.dirname(key))
+            if os.path.islink(self._path(key)):
+                self._resolve(self._path(key))
+            self._inside.add(key)
+
+    def _resolve(self, link: str) -> str:
+        target = os.path.realpath(link)
+        if not target.startswith(self.root + "/") or os.path.islink(target):
+            raise Damaged("lies behind a link that leads out of the checkpoint (copy with cp -rL)")
+        return target
+
+    def read(self, key: str, limit: int) -> bytes | None:
+        try:
+            fd, size = self._open(key)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        with open(fd, "rb") as file:
+            if size > limit:
+                raise Damaged(f"has {size:,} bytes, and the limit is {limit:,}")
+            return file.read(size)
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[Any], total: int | None) -> None:
+        try:
+            fd, size = self._open(key)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damaged("is missing") from None
+        try:
+            if total is not None and size != total:
+                raise Damaged(f"has {size:,} bytes where {total:,} were saved")
+            left = sum(map(len, buffers))
+            while left:
+                got = os.preadv(fd, buffers, offset) if offset < size else 0
+                if not got:
+                    raise Damaged("is cut short")
+                left, offset = left - got, offset + got
+                buffers = _after(buffers, got) if left else ()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path(key)) from None
+        finally:
+            os.close(fd)
+
+    def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array | None:
+        if not once or size < LEAST_DIRECT:
+            return None
+        try:
+            fd, found = self._open(key)
+        except OSError:
+            return None
+        try:
+            return read_direct(fd, offset, size) if total in (None, found) else None
+        finally:
+            os.close(fd)
+
+    def _driver(self) -> Any:
+        with self._lock:
+            # Nothing is visible before the commit, so files need no lock and no rename.
+            self._store = self._store or open_driver(
+                {"driver": "file", "path": self.root + "/"},
+                {"file_io_sync": False, "file_io_locking": {"mode": "non_atomic"}},
+                self.url,
+            )
+        return self._store
+
+    def write(self, key: str, data: bytes | Array) -> None:
+        self._unsynced.expect()
+        if _MISREAD.search(self.root):
+            os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
+            Path(self._path(key)).write_bytes(data)  # type: ignore[arg-type]
+        else:
+            put(self._driver(), key, data, f"write {self.url}/{key}")
+        self._unsynced.add(key, len(data))
+
+    def sync(self) -> Iterator[Job]:
+        written, self._unsynced = self._unsynced, Unsynced(self.root)
+        return written.jobs()
+
+    def version(self, key: str) -> object:
+        try:
+            status = os.stat(self._path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def refresh(self) -> None:
+        for folder in (*reversed(Path(self.root).parents), Path(self.root)):
+            with suppress(OSError):  # opening a folder makes an NFS client ask the server again
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+    def stage(self, scratch: str, data: bytes) -> None:
+        self.write(scratch, data)
+        self._unsynced = Unsynced(self.root)  # its entry in the folder need not last
+        fsync(self._path(scratch))
+
+    def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
+        if self.version(key) != version:
+            return False
+        os.replace(self._path(scratch), self._path(key))
+        fsync(self.root)
+        return True
+
+    def delete(self, keys: Iterable[str]) -> None:
+        top = False
+        for key in keys:
+            with suppress(FileNotFoundError):
+                os.unlink(self._path(key))
+                top |= "/" not in key
+        if top:  # the order of the manifest's and the marks' removal matters; the rest's does not
+            fsync(self.root)
+
+    def prune(self, name: str = "") -> None:
+        if not name:
+            empty = self._made or [self.root]
+        elif os.path.islink(self._path(name)):
+            empty = []
+        else:
+            empty = [top for top, _, _ in os.walk(self._path(name), topdown=False)]
+        for path in empty:
+            with suppress(OSError):
+                os.rmdir(path)
+
+    def mark(self, key: str) -> None:
+        path = self.root
+        while not os.path.isdir(path):
+            self._made.append(path)
+            path = os.path.dirname(path)
+        os.makedirs(self.root, exist_ok=True)
+        fd = _marks[self._path(key)] = os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666)
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.lockf(fd, fcntl.LOCK_EX)
+        for folder in (self.root, *map(os.path.dirname, self._made)):
+            fsync(folder)
+
+    def release(self, key: str) -> None:
+        if (fd := _marks.pop(self._path(key), None)) is not None:
+            os.close(fd)
+
+    def holder(self, key: str) -> Literal["alive", "dead", "unknown"]:
+        if self._path(key) in _marks:
+            return "alive"
+        try:
+            with open(os.open(self._path(key), _READ), "rb") as file:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return "dead"
+        except BlockingIOError:
+            return "alive"
+        except OSError:
+            return "unknown"
+        return "dead"
+
+
+def _after(buffers: Sequence[Any], count: int) -> list[Any]:
+    """What is left to fill of `buffers` after `count` bytes."""
+    for i, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [memoryview(buffer)[count:], *buffers[i + 1 :]]
+        count -= len(buffer)
+    return []

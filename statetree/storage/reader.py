@@ -1,0 +1,261 @@
+"""A committed checkpoint as a tree of lazy arrays."""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..arrays.coding import CodedPiece
+from ..arrays.jobs import Job, run_jobs
+from ..arrays.lazy import InlineArray, LazyArray
+from ..arrays.source import Array, as_boxes, span_jobs
+from ..errors import CorruptError, Damaged
+from ..format import manifest as manifests
+from ..format import objects
+from ..format.form import Entry, Grid, Tile
+from ..format.manifest import MANIFEST, MAX_BYTES, Manifest, excess_of
+from ..format.objects import index_name, pack_name, tile_json
+from ..sharding.box import Box, Shape, cells, flat_span, ravel, unravel
+from ..sharding.spec import Spec
+from ..tree import codec
+from ..tree.nodes import walk
+from ..tree.paths import shown
+from ..tree.values import Doc, dumps, from_base64
+from .commit import read_save_id
+from .fetch import Fetch, runs
+from .folder import Folder
+
+
+class PackIndex:
+    """Finds objects in packs. An index needs no checksum: a wrong place shows in the stamps."""
+
+    def __init__(self, folder: Folder, prefix: str) -> None:
+        self._folder, self._prefix = folder, prefix
+        self._writers: dict[int, Any] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackIndex, (self._folder, self._prefix)
+
+    def find(self, key: str, writer: int) -> tuple[str, int]:
+        """The file that holds the object `key`, and its offset there."""
+        try:
+            if writer not in self._writers:
+                self._load(writer)
+            number, offset = self._writers[writer][key]
+            if type(number) is type(offset) is int and 0 <= min(number, offset) <= offset < 1 << 62:
+                return pack_name(writer, number), offset
+        except (LookupError, RecursionError, TypeError, ValueError):
+            pass
+        raise Damaged("does not say where it lies")
+
+    def _load(self, writer: int) -> None:
+        with self._lock:
+            if writer not in self._writers:
+                data = self._folder.read(f"{self._prefix}/{index_name(writer)}", MAX_BYTES)
+                if data is None:
+                    raise Damaged("is missing")
+                if excess := excess_of(data):
+                    raise Damaged(f"has {excess}")
+                self._writers[writer] = json.loads(data)
+
+
+class Stored:
+    """One save in a folder. Its arrays read from that save or fail, whatever replaces it."""
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.prefix = manifests.folder_name(manifest.generation)
+        self.index = PackIndex(folder, self.prefix) if manifest.layout == "packed" else None
+        with manifests.parsing(folder):
+            self.arrays = dict(enumerate(map(self._array, manifest.arrays)))
+            self.tree = codec.decode(manifest.tree, lambda doc: self.arrays[doc["number"]])
+            self.metadata = codec.decode(manifest.metadata)
+        self._paths: dict[str | None, str] = {}
+
+    def _array(self, entry: Entry) -> LazyArray:
+        if entry.key is not None:
+            return StoredArray(self, entry)
+        spec = entry.form.spec
+        values = np.frombuffer(from_base64(entry.data), spec.dtype)  # type: ignore[arg-type]
+        return InlineArray(spec, entry.form.kind, values.reshape(spec.shape))
+
+    def path_of(self, array: "StoredArray") -> str:
+        """The first path at which `array` stands in the tree."""
+        if not self._paths:
+            leaves = reversed(list(walk(self.tree)))
+            self._paths = {x.entry.key: shown(at) for at, x in leaves if isinstance(x, StoredArray)}
+        return self._paths.get(array.entry.key, "an array")
+
+    def is_replaced(self) -> bool:
+        """Whether the folder has stopped holding this save."""
+        try:
+            return read_save_id(self.folder) != self.manifest.id
+        except (OSError, Damaged):
+            return False
+
+    def damaged(self, array: "StoredArray", file: str, fault: Damaged) -> CorruptError:
+        path = self.path_of(array)
+        if self.is_replaced():
+            what = "cannot be read: the checkpoint was overwritten or removed after it was opened"
+        else:
+            what = f"is damaged: {file} {fault}"
+        return CorruptError(f"{path} of {self.folder} {what}.", [path])
+
+    def check_metadata(self, name: str, expected: Doc) -> None:
+        """Raise `Damaged` unless the `zarr.json` at `name` says what the manifest implies."""
+        key, saved = f"{self.prefix}/{name}", dumps(expected)
+        with suppress(Damaged):  # the usual case takes one request and no parsing
+            found = bytearray(len(saved))
+            self.folder.read_into(key, 0, [found], len(saved))
+            if found == saved:
+                return
+        data = self.folder.read(key, 1 << 20)
+        if data is None:
+            raise Damaged("is missing")
+        try:
+            if json.loads(data) == expected:
+                return
+        except (RecursionError, ValueError):
+            pass
+        raise Damaged("does not say what was saved")
+
+
+class StoredArray(LazyArray):
+    """An array in a checkpoint. Indexing reads just the chunks that the index touches."""
+
+    __slots__ = ("_once", "entry", "kind", "spec", "stored")
+
+    def __init__(self, stored: Stored, entry: Entry, once: bool = False) -> None:
+        self.stored, self.entry, self._once = stored, entry, once
+        self.spec, self.kind = entry.form.spec, entry.form.kind
+
+    @property
+    def chunks(self) -> Shape | None:
+        return None if self.entry.form.pieces else self.entry.form.chunk
+
+    @property
+    def threads(self) -> int:
+        return self.stored.folder.threads
+
+    def read_once(self) -> "StoredArray":
+        return StoredArray(self.stored, self.entry, once=True)
+
+    def regions(self) -> list[Box]:
+        """The regions in which the array was saved."""
+        return list(self.entry.form.touching(self.entry.form.space))
+
+    def read(self, box: Box, into: Array) -> None:
+        run_jobs(self.jobs(box, into))
+
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+        form = self.entry.form
+        if flat == form.flat:
+            for saved in form.touching(region):
+                both = region.intersect(saved) or region
+                target = into if both == region else into[both.index(region)]
+                tiles = form.tiles(saved)
+                if len(tiles) > 1:
+                    yield from self._piece(saved, tiles).jobs(both, target)
+                else:
+                    box = both.within(saved) if form.pieces else both
+                    yield from self.tile_jobs(saved, tiles[0], box, target)
+        elif flat:
+            for box, target in as_boxes(region, into, self.shape, flat):
+                yield from self.jobs(box, target)
+        elif (
+            span := flat_span(region, self.shape)
+        ).size == region.size and into.flags.c_contiguous:
+            yield from self.jobs(span, into.reshape(-1), flat=True)
+        else:
+            read = lambda span, out: run_jobs(self.jobs(span, out, flat=True))  # noqa: E731
+            yield from span_jobs(self.shape, region, into, read)
+
+    def _piece(self, region: Box, tiles: list[Tile]) -> CodedPiece:
+        assert self.entry.form.coding is not None
+        codes, scales = (_TileArray(self, region, tile) for tile in tiles)
+        return CodedPiece(region, self.entry.form.coding, codes, scales)
+
+    def coded(self, box: Box) -> Iterator[CodedPiece]:
+        for region in self.entry.form.touching(box) if self.entry.form.coding else ():
+            if len(tiles := self.entry.form.tiles(region)) > 1:
+                yield self._piece(region, tiles)
+
+    def probe(self) -> None:
+        for corner in ((0,) * self.ndim, tuple(n - 1 for n in self.shape)):
+            self.take(Box(corner, (1,) * self.ndim))
+
+    def _fail(self, file: str, fault: Damaged) -> CorruptError:
+        return self.stored.damaged(self, file, fault)
+
+    def tile_jobs(self, region: Box, tile: Tile, box: Box, into: Array) -> Iterator[Job]:
+        """Jobs that read `box` of the Zarr array that stores `region`."""
+        stored, entry = self.stored, self.entry
+        witness = None if stored.index else _witness(str(entry.key), tile.grid)
+        for run in runs(tile.grid, box):
+            file = key = f"{entry.key}{tile.name}{run.name}"
+            start = None
+            if stored.index:
+                file, start = self._find(stored.index, key, region, tile, run.cell)
+            seal, target = objects.seal(stored.manifest.id, key), into[run.target]
+            yield Fetch(
+                stored.folder,
+                f"{stored.prefix}/{file}",
+                start,
+                tile.grid,
+                run,
+                target,
+                seal,
+                self._fail,
+                self._once,
+            )
+            if run.cell == witness and not run.first:
+                yield Job(0, partial(self._check_metadata, region, tile), stored.folder.threads)
+
+    def _find(
+        self, index: PackIndex, key: str, region: Box, tile: Tile, cell: Any
+    ) -> tuple[str, int]:
+        holders, turn = self.entry.form.holders(region), self.entry.first
+        if len(holders) > 1 and any(cell):
+            span = tile.cells
+            turn += ravel(Box(cell, ()).within(span).offset, span.shape)
+        if not holders:
+            raise self._fail(MANIFEST, Damaged(f"names no writer for {region}"))
+        writer = holders[turn % len(holders)]
+        try:
+            return index.find(key, writer)
+        except Damaged as fault:
+            raise self._fail(f"{self.stored.prefix}/{index_name(writer)}", fault) from None
+
+    def _check_metadata(self, region: Box, tile: Tile) -> None:
+        stored, entry = self.stored, self.entry
+        for name, doc in tile_json(stored.manifest.id, str(entry.key), entry.form, region, tile):
+            try:
+                stored.check_metadata(name, doc)
+            except Damaged as fault:
+                raise self._fail(f"{stored.prefix}/{name}", fault) from None
+
+
+def _witness(key: str, grid: Grid) -> Shape:
+    """The object whose reader checks the array's metadata: so one rank does, and each its share."""
+    counts = cells(Box.whole(grid.shape), grid.object).shape
+    return unravel(objects.seal("", key) % prod(counts), counts)
+
+
+class _TileArray(LazyArray):
+    """The codes or the scales of one piece."""
+
+    def __init__(self, array: StoredArray, region: Box, tile: Tile) -> None:
+        self.spec = Spec(tile.grid.shape, tile.grid.dtype)
+        self._jobs = partial(array.tile_jobs, region, tile)
+
+    def read(self, box: Box, into: Array) -> None:
+        run_jobs(self._jobs(box, into))
+
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+        return self._jobs(region, into)

@@ -39,7 +39,7 @@ def check_timeout(timeout: float) -> float:
 class Call:
     """A context in which an error on any rank is raised on all of them.
 
-    Entering it waits for every rank, and its last step must be `agree`. On a failure,
+    Entering it waits for every rank, and its last step must end a round. On a failure,
     `on_failure(all_stopped)` runs before this rank raises and, if all ranks have stopped working,
     the leader's runs before any does. Calls of one world must not overlap in time.
     """
@@ -53,6 +53,7 @@ class Call:
         self._period = min(heartbeat.BEAT, timeout / 4)
         self._heart: Heart | None = None
         self._joined = self._over = self._broken = False
+        self._gathered = False  # on rank 0, between `gather` and `broadcast`
 
     def __enter__(self) -> Self:
         if not self._alone:
@@ -101,12 +102,33 @@ class Call:
         Parts of messages that are equal on several ranks reach `decide` as one object.
         """
         with io_timeout(self.timeout):
-            if self._alone:
-                return decide([list(message)]) if decide else None
-            return self._round(lambda: self._meet({"parts": list(message)}, decide))
+            messages = self.gather(message)
+            return self.broadcast(decide(messages) if decide and messages else None)
+
+    def gather(self, message: Sequence[Doc] = ()) -> list[list[Doc]] | None:
+        """Every rank's message on rank 0, and None on the others, which go straight to `broadcast`.
+
+        What rank 0 raises before its own `broadcast` comes out of theirs.
+        """
+        if self._alone:
+            return [list(message)]
+        letter = {"parts": list(message)}
+        messages: list[list[Doc]] | None = self._settle(lambda: self._send(letter))["messages"]
+        return messages
+
+    def broadcast(self, answer: Doc = None) -> Doc:
+        """Rank 0's `answer`, on every rank. This ends the round that `gather` began."""
+        return answer if self._alone else self._round(lambda: self._answer({"answer": answer}))
 
     def _round(self, meet: Callable[[], Doc]) -> Doc:
-        """The answer in the verdict that `meet` gives. A failure in it ends the call."""
+        """The answer in the verdict that `meet` gives."""
+        verdict = self._settle(meet)
+        self._exchange.round += 1
+        self.progress()
+        return verdict["answer"]
+
+    def _settle(self, meet: Callable[[], Doc]) -> Doc:
+        """What `meet` gives. A failure in it ends the call."""
         try:
             verdict = meet()
         except ConnectionError as lost:
@@ -117,9 +139,7 @@ class Call:
         if "failure" in verdict:
             self._end(orderly="orderly" in verdict)
             raise failures.from_json(verdict["failure"]) from verdict.get("cause")
-        self._exchange.round += 1
-        self.progress()
-        return verdict["answer"]
+        return verdict
 
     def _end(self, orderly: bool) -> None:
         self._over, self._broken = True, not orderly
@@ -136,7 +156,14 @@ class Call:
             verdict = self._wait()
         finally:
             store.delete(_OPEN)
-        return verdict or self._rule({"parts": [self.name]}, self._require_one_name)
+        found = verdict or self._collect({"parts": [self.name]})
+        if "failure" in found:
+            return found
+        try:
+            self._require_one_name(found["messages"])
+        except StateTreeError as error:
+            return self._refuse(error)
+        return self._answer({"answer": None})
 
     def _join(self) -> Doc:
         """Join the call that the leader has open, now or later. One from before a restart is never
@@ -175,31 +202,40 @@ class Call:
 
     # The later rounds.
 
-    def _meet(self, letter: Doc, decide: Decide | None) -> Doc:
+    def _send(self, letter: Doc) -> Doc:
+        """Gives `{"messages": ...}` or, on rank 0, perhaps the verdict that has ended the call."""
         if "failure" in letter:
             self._exchange.announce(failures.joined({self.world.rank: letter["failure"]}))
-        if not self.world.is_coordinator:
-            self._exchange.post(letter)
-        return self._wait() or self._rule(letter, decide)
+        if self.world.is_coordinator:
+            return self._wait() or self._collect(letter)
+        self._exchange.post(letter)
+        return {"messages": None}
 
-    def _rule(self, mine: Doc, decide: Decide | None) -> Doc:
-        """The leader's verdict, now that every letter has come."""
-        ranks, cause = self.world.ranks, None
+    def _collect(self, mine: Doc) -> Doc:
+        """On rank 0, now that every letter has come."""
+        ranks = self.world.ranks
         letters = dict(zip(ranks, [mine, *self._exchange.letters()], strict=True))
         failed = {rank: x["failure"] for rank, x in letters.items() if "failure" in x}
         if failed:
-            verdict = {"failure": failures.joined(failed, len(ranks))}
-        elif any("abandoned" in letter for letter in letters.values()):
-            verdict = {"failure": self._exchange.announced()}
-        else:
-            try:
-                verdict = {"answer": decide and decide([x["parts"] for x in letters.values()])}
-            except Exception as error:
-                verdict, cause = {"failure": failures.of_leader(error, ranks[0])}, error
+            return self._answer({"failure": failures.joined(failed, len(ranks))})
+        if any("abandoned" in letter for letter in letters.values()):
+            return self._answer({"failure": self._exchange.announced()})
+        self._gathered = True
+        return {"messages": [letter["parts"] for letter in letters.values()]}
+
+    def _answer(self, verdict: Doc) -> Doc:
+        """Rank 0 sets the round's verdict, and the others wait for it."""
+        if not self.world.is_coordinator:
+            return self._wait()
+        self._gathered = False
         if "failure" in verdict:
             self.on_failure(True)
             verdict["orderly"] = True
-        return self._exchange.rule(verdict) | {"cause": cause}
+        return self._exchange.rule(verdict)
+
+    def _refuse(self, error: Exception) -> Doc:
+        verdict = {"failure": failures.of_leader(error, self.world.rank)}
+        return self._answer(verdict) | {"cause": error}
 
     def _wait(self) -> Doc | None:
         """The round's verdict, or None for the leader once it has every letter."""
@@ -242,12 +278,15 @@ class Call:
 
     def _share(self, error: Exception) -> None:
         """Take this rank's error to the next round, and raise what all ranks will."""
+        if self._gathered:  # the others are waiting for rank 0's answer
+            self._round(lambda: self._refuse(error))
         if isinstance(error, _Abandoned):
             letter = {"abandoned": True}
         else:
             letter = {"failure": failures.to_json(error)}
         try:
-            self._round(lambda: self._meet(letter | {"parts": []}, None))
+            self._settle(lambda: self._send(letter | {"parts": []}))
+            self.broadcast()
         except Exception as shared:
             if "abandoned" in letter:
                 raise shared from None

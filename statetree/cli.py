@@ -16,7 +16,7 @@ from .errors import CorruptError, StateTreeError
 from .format.manifest import MANIFEST
 from .progress import size_text
 from .restoring.open import Checkpoint, open
-from .run.steps import Step, survey
+from .run.steps import Step, list_steps
 from .saving.save import save
 from .sharding.spec import DType, as_dtype, dtype_name, is_float
 from .storage.folder import locate
@@ -202,7 +202,7 @@ def verify(path: Source, step: AtStep = None, json: Json = False) -> None:
         _require_step(path, step)
     steps = [s for s in _steps(path) if s.state != "unfinished" and step in (None, s.number)]
     results = []
-    for where, fault in [(_at(path, s.number), s.fault) for s in steps] or [(path, "")]:
+    for where, fault in [(_at(path, s.number), s.error) for s in steps] or [(path, "")]:
         results.append(result := _verified(where, fault))
         if not json:
             lines = result["error"].splitlines() if result["error"] else [f"{where} is sound."]
@@ -294,7 +294,7 @@ def _steps(path: str) -> list[Step]:
     """The steps of a run folder, the newest last. Any other path has none."""
     folder = locate(path)
     try:
-        return [] if folder.version(MANIFEST) else survey(folder)
+        return [] if folder.version(MANIFEST) else list_steps(folder)
     except NotADirectoryError:
         return []
 
@@ -310,7 +310,7 @@ def _open(path: str, step: int | None) -> Checkpoint:
         return open(_at(path, step))
     steps = [found for found in _steps(path) if found.state != "unfinished"]
     for damaged in (found for found in steps[:-1] if found.state == "damaged"):
-        complain("warning", f"Step {damaged.number} is passed over. {damaged.fault}")
+        complain("warning", f"Step {damaged.number} is passed over. {damaged.error}")
     return open(_at(path, steps[-1].number) if steps else path)
 
 

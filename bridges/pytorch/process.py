@@ -68,7 +68,7 @@ class TorchStore:
         return list(self._store.multi_get([self._prefix + key for key in keys]))
 
     @_connected
-    def claim(self, key: str, value: bytes) -> bytes:
+    def set_if_absent(self, key: str, value: bytes) -> bytes:
         return bytes(self._store.compare_set(self._prefix + key, b"", value))
 
     @_connected

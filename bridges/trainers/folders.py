@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import statetree as st
-from statetree.extend import MANIFEST, Claim, PathLike, locate, marks
+from statetree.extend import MANIFEST, Claim, PathLike, find_markers, locate
 
 
 def is_ours(path: PathLike) -> bool:
@@ -15,7 +15,7 @@ def is_ours(path: PathLike) -> bool:
         names = locate(path).names() or []
     except (NotADirectoryError, ValueError):  # a file, or a URL that only fsspec knows
         return False
-    return MANIFEST in names or bool(marks(names))
+    return MANIFEST in names or bool(find_markers(names))
 
 
 def remove(path: PathLike) -> None:

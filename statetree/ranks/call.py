@@ -1,9 +1,9 @@
-"""One collective call: a few rounds in which each rank sends a letter and the leader rules.
+"""One collective call, made of rounds: rank 0 gathers a message from each, and broadcasts a result.
 
 Ranks talk through a key-value store, never a process group, so a call works beside NCCL and from
-any thread, and one that times out leaves the job able to go on. The leader opens each call under
-a random id, so ranks keep no count of calls that a failure or a restart could put out of step.
-A round has one verdict, which the first rank to set it fixes: all ranks return, or all raise.
+any thread, and the job can go on after one times out. Rank 0 opens each call under a random id, so
+there is no count of calls that a failure or a restart could put out of step. A round's result can
+be set only once, by whichever rank is first, so either all ranks return or all of them raise.
 """
 
 import secrets
@@ -13,21 +13,20 @@ from numbers import Real
 from typing import Self
 
 from ..arrays.jobs import io_timeout
-from ..errors import StateTreeError
 from ..tree.values import Doc
 from . import failures, heartbeat
-from .exchange import Exchange, polling
-from .heartbeat import Heart, Vigil
+from .exchange import Exchange, Message, Result, polling
+from .heartbeat import Heartbeat, LivenessMonitor
 from .world import World
 
-Decide = Callable[[list[list[Doc]]], Doc]
+Reduce = Callable[[list[list[Doc]]], Doc]
 
-_OPEN = "open"  # the id of the call that the leader is waiting to start
-_HEAD_START = 4.0  # seconds: the leader knows which rank is at fault, so it gives up first
+_OPEN = "open"  # this key holds the id of the call that rank 0 is waiting to start
+_GRACE = 4.0  # the others wait these seconds longer than rank 0, which knows who is at fault
 
 
-class _Abandoned(Exception):
-    """Another rank has failed, so this one stops working and goes to hear why."""
+class _Cancelled(Exception):
+    """Another rank has failed, so this one stops its work and receives that rank's error."""
 
 
 def check_timeout(timeout: float) -> float:
@@ -39,9 +38,9 @@ def check_timeout(timeout: float) -> float:
 class Call:
     """A context in which an error on any rank is raised on all of them.
 
-    Entering it waits for every rank, and its last step must end a round. On a failure,
-    `on_failure(all_stopped)` runs before this rank raises and, if all ranks have stopped working,
-    the leader's runs before any does. Calls of one world must not overlap in time.
+    Entering it waits for every rank, and its last step must end a round. After a failure, each rank
+    runs `on_failure(all_stopped)` before it raises, unless all have stopped in order: then only
+    rank 0 runs it, before any rank raises. Calls among the same ranks must not overlap in time.
     """
 
     _exchange: Exchange
@@ -50,16 +49,16 @@ class Call:
         self.world, self.name, self.timeout = world, name, check_timeout(timeout)
         self.on_failure: Callable[[bool], None] = lambda all_stopped: None
         self._alone = len(world.ranks) == 1
-        self._period = min(heartbeat.BEAT, timeout / 4)
-        self._heart: Heart | None = None
-        self._joined = self._over = self._broken = False
-        self._gathered = False  # on rank 0, between `gather` and `broadcast`
+        self._interval = min(heartbeat.INTERVAL, timeout / 4)
+        self._heartbeat: Heartbeat | None = None
+        self._joined = self._failed = self._aborted = False
+        self._gathered = False  # true between a round's `gather` and its `broadcast`
 
     def __enter__(self) -> Self:
         if not self._alone:
             try:
-                self._round(self._open if self.world.is_coordinator else self._join)
-                self._heart = Heart(self._exchange, self._period)
+                self._end_round(self._open if self.world.is_coordinator else self._join)
+                self._heartbeat = Heartbeat(self._exchange, self._interval)
             except BaseException as error:
                 self.__exit__(None, error, None)
                 raise
@@ -67,237 +66,224 @@ class Call:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            if error is None or self._over:
+            if error is None or self._failed:
                 return
-            with io_timeout(self.timeout):
-                if self._alone:
-                    self.on_failure(not isinstance(error, TimeoutError))
-                elif isinstance(error, Exception):
-                    self._share(error)
-                else:
-                    self._walk_out(error)
+            if self._alone:
+                self._clean_up(all_stopped=not isinstance(error, TimeoutError))
+            elif isinstance(error, Exception):
+                self._raise_on_all(error)
+            else:
+                self._interrupt(error)
         finally:
-            if self._heart:
-                self._heart.stop()
+            if self._heartbeat:
+                self._heartbeat.stop()
             if self._joined:
                 with suppress(ConnectionError):
-                    self._exchange.leave(2 * self._period if self._broken else heartbeat.DEAD)
+                    self._exchange.leave(2 * self._interval if self._aborted else heartbeat.DEAD)
 
     def progress(self) -> None:
-        """Some work was done: the timeout of the ranks that are waiting starts again."""
-        if self._heart:
-            self._heart.moves += 1
+        """Report that some work was done, which restarts the timeout of the ranks that wait."""
+        if self._heartbeat:
+            self._heartbeat.progress += 1
 
     def check(self) -> None:
         """Raise if another rank has failed."""
-        if self._heart and self._heart.call_failed:
-            raise _Abandoned
-
-    def barrier(self) -> None:
-        self.all_reduce(())
-
-    def all_reduce(self, message: Sequence[Doc], decide: Decide | None = None) -> Doc:
-        """A round. The leader calls `decide` with every rank's message, and all get its answer.
-
-        Parts of messages that are equal on several ranks reach `decide` as one object.
-        """
-        with io_timeout(self.timeout):
-            messages = self.gather(message)
-            return self.broadcast(decide(messages) if decide and messages else None)
+        if self._heartbeat and self._heartbeat.call_failed:
+            raise _Cancelled
 
     def gather(self, message: Sequence[Doc] = ()) -> list[list[Doc]] | None:
-        """Every rank's message on rank 0, and None on the others, which go straight to `broadcast`.
+        """Begin a round. Returns every rank's message on rank 0, and at once None on the others.
 
-        What rank 0 raises before its own `broadcast` comes out of theirs.
+        Parts of messages that are equal on several ranks arrive as one object. If rank 0 raises
+        before its `broadcast`, the error comes out of the others' `broadcast`.
         """
         if self._alone:
             return [list(message)]
-        letter = {"parts": list(message)}
-        messages: list[list[Doc]] | None = self._settle(lambda: self._send(letter))["messages"]
+        messages: list[list[Doc]] | None = self._run(lambda: self._gather(Message(list(message))))
         return messages
 
-    def broadcast(self, answer: Doc = None) -> Doc:
-        """Rank 0's `answer`, on every rank. This ends the round that `gather` began."""
-        return answer if self._alone else self._round(lambda: self._answer({"answer": answer}))
+    def broadcast(self, value: Doc = None) -> Doc:
+        """End the round, and return rank 0's `value` on every rank. `gather` may be left out."""
+        if self._alone:
+            return value
+        if not self._gathered:
+            self.gather()
+        return self._end_round(lambda: self._broadcast(Result(value)))
 
-    def _round(self, meet: Callable[[], Doc]) -> Doc:
-        """The answer in the verdict that `meet` gives."""
-        verdict = self._settle(meet)
-        self._exchange.round += 1
-        self.progress()
-        return verdict["answer"]
+    def all_reduce(self, message: Sequence[Doc], reduce: Reduce | None = None) -> Doc:
+        """A whole round: rank 0 calls `reduce` on the messages, and every rank gets its value."""
+        with io_timeout(self.timeout):
+            messages = self.gather(message)
+            return self.broadcast(reduce(messages) if reduce and messages else None)
 
-    def _settle(self, meet: Callable[[], Doc]) -> Doc:
-        """What `meet` gives. A failure in it ends the call."""
+    def barrier(self) -> None:
+        self.broadcast()
+
+    def _run(self, step: Callable[[], Result], cause: Exception | None = None) -> Doc:
+        """Return the value of the step's result, or end the call and raise its failure."""
         try:
-            verdict = meet()
+            result = step()
         except ConnectionError as lost:
-            verdict = failures.verdict(failures.lost_contact(self.name, lost))
-        except BaseException as interrupt:  # from a signal handler, with a letter perhaps sent
-            self._walk_out(interrupt)
+            result = Result.of(failures.lost_contact(self.name, lost))
+        except BaseException as interrupt:  # a signal handler raised, perhaps after a send
+            self._interrupt(interrupt)
             raise
-        if "failure" in verdict:
-            self._end(orderly="orderly" in verdict)
-            raise failures.from_json(verdict["failure"]) from verdict.get("cause")
-        return verdict
+        if result.failure:
+            self._fail(result.orderly)
+            raise failures.from_json(result.failure) from cause
+        return result.value
 
-    def _end(self, orderly: bool) -> None:
-        self._over, self._broken = True, not orderly
-        if not orderly:
-            self.on_failure(False)
+    def _end_round(self, step: Callable[[], Result], cause: Exception | None = None) -> Doc:
+        value = self._run(step, cause)
+        self._exchange.round += 1
+        self._gathered = False
+        self.progress()
+        return value
 
-    # The first round, which takes attendance.
+    # The first round checks that every rank has made the same call.
 
-    def _open(self) -> Doc:
+    def _open(self) -> Result:
         self._exchange, self._joined = Exchange(self.world, secrets.token_hex(8)), True
         store = self._exchange.store
         store.put(_OPEN, self._exchange.id.encode())
         try:
-            verdict = self._wait()
+            ended = self._wait()
         finally:
             store.delete(_OPEN)
-        found = verdict or self._collect({"parts": [self.name]})
-        if "failure" in found:
-            return found
-        try:
-            self._require_one_name(found["messages"])
-        except StateTreeError as error:
-            return self._refuse(error)
-        return self._answer({"answer": None})
+        if ended:
+            return ended
+        for rank, message in self._exchange.receive().items():
+            if message.parts != [self.name]:
+                error = failures.different_calls(self.world.rank, self.name, rank, *message.parts)
+                return self._broadcast(Result.of(error))
+        return self._broadcast(Result())
 
-    def _join(self) -> Doc:
-        """Join the call that the leader has open, now or later. One from before a restart is never
-        ruled on, and is left when the next one opens.
+    def _join(self) -> Result:
+        """Join the call that rank 0 has opened, or will open.
+
+        A call from before a restart never gets a result, so this leaves it when the next one opens.
         """
         world, store = self.world, self.world.store
         assert store is not None
         store.put(f"here/{world.rank}", b"1")
         try:
             for waited in polling(world):
-                if self._joined and (verdict := self._exchange.verdict()):
-                    return verdict
+                if self._joined and (result := self._exchange.result()):
+                    return result
                 id = (store.peek(_OPEN) or b"").decode()
                 if id and not (self._joined and id == self._exchange.id):
-                    if (exchange := Exchange(world, id)).verdict() is None:
+                    if (exchange := Exchange(world, id)).result() is None:
                         self._exchange, self._joined = exchange, True
-                        exchange.post({"parts": [self.name]})
-                elif waited > self.timeout + self._joined * _HEAD_START:
+                        exchange.send(Message([self.name]))
+                elif waited > self.timeout + self._joined * _GRACE:
                     break
             absent = [rank for rank in world.ranks[1:] if store.peek(f"here/{rank}") is None]
             if not (absent and self._joined):
                 absent.insert(0, world.ranks[0])
-            verdict = failures.verdict(failures.never_came(absent, self.name, self.timeout))
-            return self._exchange.rule(verdict) if self._joined else verdict
+            result = Result.of(failures.never_called(absent, self.name, self.timeout))
+            return self._exchange.set_result(result) if self._joined else result
         finally:
             store.delete(f"here/{world.rank}")
 
-    def _require_one_name(self, messages: list[list[Doc]]) -> None:
-        for rank, (name,) in zip(self.world.ranks, messages, strict=True):
-            if name != self.name:
-                raise StateTreeError(
-                    f"Rank {self.world.rank} called {self.name} while rank {rank} called {name}. "
-                    "Every rank must make the same calls in the same order, or pass "
-                    "collective=False."
-                )
+    # The two halves of every later round.
 
-    # The later rounds.
-
-    def _send(self, letter: Doc) -> Doc:
-        """Gives `{"messages": ...}` or, on rank 0, perhaps the verdict that has ended the call."""
-        if "failure" in letter:
-            self._exchange.announce(failures.joined({self.world.rank: letter["failure"]}))
-        if self.world.is_coordinator:
-            return self._wait() or self._collect(letter)
-        self._exchange.post(letter)
-        return {"messages": None}
-
-    def _collect(self, mine: Doc) -> Doc:
-        """On rank 0, now that every letter has come."""
-        ranks = self.world.ranks
-        letters = dict(zip(ranks, [mine, *self._exchange.letters()], strict=True))
-        failed = {rank: x["failure"] for rank, x in letters.items() if "failure" in x}
-        if failed:
-            return self._answer({"failure": failures.joined(failed, len(ranks))})
-        if any("abandoned" in letter for letter in letters.values()):
-            return self._answer({"failure": self._exchange.announced()})
-        self._gathered = True
-        return {"messages": [letter["parts"] for letter in letters.values()]}
-
-    def _answer(self, verdict: Doc) -> Doc:
-        """Rank 0 sets the round's verdict, and the others wait for it."""
+    def _gather(self, mine: Message) -> Result:
+        """On rank 0, the result holds all the messages, or the failure that has ended the call."""
+        exchange, self._gathered = self._exchange, True
+        if mine.failure:
+            exchange.announce_failure(failures.combine({self.world.rank: mine.failure}))
         if not self.world.is_coordinator:
-            return self._wait()
-        self._gathered = False
-        if "failure" in verdict:
-            self.on_failure(True)
-            verdict["orderly"] = True
-        return self._exchange.rule(verdict)
+            exchange.send(mine)
+            return Result()
+        if ended := self._wait():
+            return ended
+        messages = {self.world.rank: mine} | exchange.receive()
+        if failed := {rank: x.failure for rank, x in messages.items() if x.failure}:
+            return self._broadcast(Result(failure=failures.combine(failed, len(messages))))
+        if any(message.cancelled for message in messages.values()):
+            failure = exchange.first_failure()
+            assert failure, "a rank is cancelled only by an announced failure"
+            return self._broadcast(Result(failure=failure))
+        return Result([message.parts for message in messages.values()])
 
-    def _refuse(self, error: Exception) -> Doc:
-        verdict = {"failure": failures.of_leader(error, self.world.rank)}
-        return self._answer(verdict) | {"cause": error}
+    def _broadcast(self, result: Result) -> Result:
+        """Rank 0 sets the round's result, and the other ranks wait for it."""
+        if not self.world.is_coordinator:
+            return self._wait() or result
+        if result.failure:
+            self._clean_up(all_stopped=True)
+        return self._exchange.set_result(result._replace(orderly=True))
 
-    def _wait(self) -> Doc | None:
-        """The round's verdict, or None for the leader once it has every letter."""
-        exchange, leads = self._exchange, self.world.is_coordinator
-        vigil = Vigil(exchange, self.world.ranks[1:] if leads else self.world.ranks[:1])
-        slack = 0 if leads else _HEAD_START
-        looked = moved = sound = 0.0
+    def _wait(self) -> Result | None:
+        """Wait for the round's result. On rank 0, return None once every message has arrived."""
+        exchange, is_coordinator = self._exchange, self.world.is_coordinator
+        ranks = self.world.ranks
+        monitor = LivenessMonitor(exchange, ranks[1:] if is_coordinator else ranks[:1])
+        grace = 0 if is_coordinator else _GRACE
+        last_poll = last_progress = last_healthy = 0.0
         for now in polling(self.world):
-            if verdict := exchange.verdict():
-                return verdict
-            if leads and exchange.all_posted():
+            if result := exchange.result():
+                return result
+            if is_coordinator and exchange.all_sent():
                 break
-            if now - looked < self._period:
+            if now - last_poll < self._interval:
                 continue
-            looked = now
-            if vigil.look():
-                moved = now
+            last_poll = now
+            if monitor.poll():
+                last_progress = now
                 self.progress()
-            failure = exchange.announced()
-            sound = sound if failure else now
-            if dead := vigil.dead():
-                return self._give_up(failures.died(dead, self.name, heartbeat.DEAD))
-            if vigil.late and now - moved > self.timeout + slack:
-                late = failures.stuck if exchange.round else failures.never_came
-                return self._give_up(late(vigil.late, self.name, self.timeout))
-            if now - max(sound, moved) > heartbeat.DEAD + slack:
+            if not (failure := exchange.first_failure()):
+                last_healthy = now
+            if dead := monitor.dead():
+                return self._abort(failures.died(dead, self.name, heartbeat.DEAD))
+            if monitor.pending and now - last_progress > self.timeout + grace:
+                timed_out = failures.stuck if exchange.round else failures.never_called
+                return self._abort(timed_out(monitor.pending, self.name, self.timeout))
+            if now - max(last_healthy, last_progress) > heartbeat.DEAD + grace:
                 # The rest may be in a collective of their own, waiting for the rank that failed.
-                return exchange.rule({"failure": failure})
+                return exchange.set_result(Result(failure=failure))
         return None
 
-    # Ways to end badly.
+    # The ways in which a call fails.
 
-    def _give_up(self, error: Exception) -> Doc:
-        """End the call for all with `error`, or with the failure that came before it."""
-        failure = self._exchange.announced() or failures.to_json(error)
-        verdict = self._exchange.rule({"failure": failure})
-        if "failure" in verdict:
-            self._exchange.announce(failure)
-        return verdict
-
-    def _share(self, error: Exception) -> None:
-        """Take this rank's error to the next round, and raise what all ranks will."""
-        if self._gathered:  # the others are waiting for rank 0's answer
-            self._round(lambda: self._refuse(error))
-        if isinstance(error, _Abandoned):
-            letter = {"abandoned": True}
-        else:
-            letter = {"failure": failures.to_json(error)}
+    def _raise_on_all(self, error: Exception) -> None:
+        """Send this rank's error to the others, and raise what they will all raise."""
+        if self._gathered:  # the round that has begun must end first; on rank 0 it ends in failure
+            refusal = Result(failure=failures.of_coordinator(error, self.world.rank))
+            self._end_round(lambda: self._broadcast(refusal), cause=error)
+        cancelled = isinstance(error, _Cancelled)
+        failure = None if cancelled else failures.to_json(error)
         try:
-            self._settle(lambda: self._send(letter | {"parts": []}))
+            self._run(lambda: self._gather(Message([], failure, cancelled)))
             self.broadcast()
         except Exception as shared:
-            if "abandoned" in letter:
+            if failure is None:
                 raise shared from None
-            if str(shared) != str(failures.from_json(letter["failure"])):
+            if str(shared) != str(failures.from_json(failure)):
                 raise shared from error
             # Every rank had this error, so each keeps its own, with its class and its traceback.
 
-    def _walk_out(self, interrupt: BaseException) -> None:
-        """End the call at once, as on Ctrl-C, in whichever round the others have reached."""
+    def _abort(self, error: Exception) -> Result:
+        """End the call on all ranks without waiting, with `error` or with an earlier failure."""
+        failure = self._exchange.first_failure() or failures.to_json(error)
+        result = self._exchange.set_result(Result(failure=failure))
+        if result.failure:
+            self._exchange.announce_failure(failure)
+        return result
+
+    def _interrupt(self, interrupt: BaseException) -> None:
+        """Abort the call, as on Ctrl-C, in whichever round the other ranks have reached."""
         with suppress(ConnectionError):
             error = failures.interrupted(self.world.rank, self.name, interrupt)
-            while self._joined and "failure" not in self._give_up(error):
+            while self._joined and not self._abort(error).failure:
                 self._exchange.round += 1
-        self._end(orderly=False)
+        self._fail(orderly=False)
+
+    def _fail(self, orderly: bool) -> None:
+        self._failed, self._aborted = True, not orderly
+        if not orderly:
+            self._clean_up(all_stopped=False)
+
+    def _clean_up(self, all_stopped: bool) -> None:
+        with io_timeout(self.timeout):
+            self.on_failure(all_stopped)

@@ -1,8 +1,8 @@
-"""The keys of one call in the store: the ranks' letters and the leader's verdict, round by round.
+"""The keys that one call uses in the store: the ranks' messages and the result of each round.
 
-<call>/<round>/<rank>     a rank's letter         <call>/failed        the first failure
-<call>/<round>/count      how many have come      <call>/beat/<rank>   a rank's heartbeat
-<call>/<round>/verdict    set once, by any rank   <call>/left          how many have left
+<call>/<round>/<rank>    a rank's message         <call>/failed        the first failure
+<call>/<round>/count     how many have arrived    <call>/beat/<rank>   a rank's heartbeat
+<call>/<round>/result    set once, by any rank    <call>/left          how many ranks have left
 """
 
 import json
@@ -10,17 +10,35 @@ import time
 import zlib
 from collections.abc import Iterator
 from hashlib import blake2b
+from typing import NamedTuple
 
 from ..tree.values import Doc, dumps
+from .failures import Failure, to_json
 from .world import World
 
 _INLINE = 512  # larger messages are stored once, under their hash
-_PART = 4 << 20  # torch's TCPStore takes 8 MiB a value
+_PART = 4 << 20  # torch's TCPStore limits a value to 8 MiB
+
+
+class Message(NamedTuple):
+    parts: list[Doc]
+    failure: Failure | None = None
+    cancelled: bool = False  # the rank has stopped because another one failed
+
+
+class Result(NamedTuple):
+    value: Doc = None
+    failure: Failure | None = None
+    orderly: bool = False  # rank 0 set this after every rank had stopped working
+
+    @staticmethod
+    def of(error: BaseException) -> "Result":
+        return Result(failure=to_json(error))
 
 
 def polling(world: World) -> Iterator[float]:
-    """The seconds waited so far, for ever: often at first, and less often with many ranks."""
-    # The store's own `wait` watches one outcome only, and logs every timeout.
+    """Yield the seconds waited so far, for ever: often at first, and less often with many ranks."""
+    # We poll because the store's own `wait` watches for one outcome only, and logs every timeout.
     started, load = time.monotonic(), len(world.ranks) * 2e-5
     while True:
         yield (waited := time.monotonic() - started)
@@ -34,52 +52,56 @@ class Exchange:
         assert world.store is not None
         self.world, self.store, self.id = world, world.store, id
         self.round = 0
-        self._used: set[str] = set()  # the leader reads every key, so it knows what to clear
+        self._used: set[str] = set()  # rank 0 reads every key, so it knows which to delete
 
     def _key(self, name: object) -> str:
         self._used.add(key := f"{self.id}/{self.round}/{name}")
         return key
 
-    def post(self, letter: Doc) -> None:
-        packed = letter | {"parts": [self._pack(part) for part in letter["parts"]]}
+    def send(self, message: Message) -> None:
+        packed = message._replace(parts=[self._pack(part) for part in message.parts])
         self.store.put(self._key(self.world.rank), dumps(packed))
         self.store.add(self._key("count"), 1)
 
-    def has_posted(self, rank: int) -> bool:
+    def has_sent(self, rank: int) -> bool:
         return self.store.peek(self._key(rank)) is not None
 
-    def all_posted(self) -> bool:
+    def all_sent(self) -> bool:
         return int(self.store.peek(self._key("count")) or 0) == len(self.world.ranks) - 1
 
-    def letters(self) -> list[Doc]:
-        """The letters of all but the leader. Parts that are equal come as one object."""
+    def receive(self) -> dict[int, Message]:
+        """The other ranks' messages, on rank 0. Large parts that are equal become one object."""
         known: dict[str, Doc] = {}
-        found = map(json.loads, self.store.get([self._key(rank) for rank in self.world.ranks[1:]]))
-        return [x | {"parts": [self._unpack(part, known) for part in x["parts"]]} for x in found]
+        ranks = self.world.ranks[1:]
+        found = map(json.loads, self.store.get([self._key(rank) for rank in ranks]))
+        return {
+            rank: Message([self._unpack(part, known) for part in parts], *rest)
+            for rank, (parts, *rest) in zip(ranks, found, strict=True)
+        }
 
-    def verdict(self) -> Doc | None:
-        data = self.store.peek(self._key("verdict"))
-        return data and self._unpack(json.loads(data), {})
+    def result(self) -> Result | None:
+        data = self.store.peek(self._key("result"))
+        return Result(*self._unpack(json.loads(data), {})) if data else None
 
-    def rule(self, verdict: Doc) -> Doc:
-        """End the round with `verdict`, unless another stands already. Gives the one that does."""
-        data = dumps(self._pack(verdict))
-        stands = self.store.claim(self._key("verdict"), data)
-        return verdict if stands == data else self._unpack(json.loads(stands), {})
+    def set_result(self, result: Result) -> Result:
+        """Set the round's result unless it has one already, and return the one that it has now."""
+        data = dumps(self._pack(result))
+        stored = self.store.set_if_absent(self._key("result"), data)
+        return result if stored == data else Result(*self._unpack(json.loads(stored), {}))
 
-    def announce(self, failure: Doc) -> None:
-        """Tell ranks that are still at work that the call has failed."""
-        self.store.claim(f"{self.id}/failed", dumps(failure))
+    def announce_failure(self, failure: Failure) -> None:
+        """Tell the ranks that are still working that the call has failed."""
+        self.store.set_if_absent(f"{self.id}/failed", dumps(failure))
 
-    def announced(self) -> Doc | None:
+    def first_failure(self) -> Failure | None:
         data = self.store.peek(f"{self.id}/failed")
-        return data and json.loads(data)
+        return json.loads(data) if data else None
 
-    def beat_key(self, rank: int) -> str:
+    def heartbeat_key(self, rank: int) -> str:
         return f"{self.id}/beat/{rank}"
 
-    def leave(self, patience: float) -> None:
-        """The leader goes last, since the store may live in its process, and clears the keys."""
+    def leave(self, timeout: float) -> None:
+        """Rank 0 leaves last, because the store may live in its process, and deletes the keys."""
         left = f"{self.id}/left"
         if not self.world.is_coordinator:
             self.store.add(left, 1)
@@ -87,13 +109,13 @@ class Exchange:
         for waited in polling(self.world):
             if int(self.store.peek(left) or 0) == len(self.world.ranks) - 1:
                 break
-            if waited > patience:
-                return  # a late rank must still find the verdict
+            if waited > timeout:
+                return  # a late rank must still find the result
         for key in (*self._used, left, f"{self.id}/failed"):
             self.store.delete(key)
 
     def _pack(self, doc: Doc) -> Doc:
-        """`[doc]` if it is small, else the key of the one copy of it in the store."""
+        """Return `[doc]` if it is small, and otherwise the key of its one copy in the store."""
         data = dumps(doc)
         if len(data) <= _INLINE:
             return [doc]

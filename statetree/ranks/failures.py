@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Iterable, Mapping
+from typing import TypedDict
 
 from ..errors import CorruptError, MismatchError, StateTreeError
 from ..sharding.ranks import rank_text
@@ -14,7 +15,15 @@ _BUILT_IN = (OSError, TypeError, ValueError, MemoryError)
 _FIELDS = ("missing", "extra", "misshapen", "leaves")
 
 
-def to_json(error: BaseException) -> Doc:
+class Failure(TypedDict):
+    type: str
+    text: str
+    errno: int | None
+    fields: dict[str, Doc]
+    notes: list[str]
+
+
+def to_json(error: BaseException) -> Failure:
     """Our errors and a few of Python's keep their class; any other becomes a StateTreeError."""
     if not isinstance(error, (StateTreeError, *_BUILT_IN)) or isinstance(error, UnicodeError):
         return to_json(StateTreeError(f"{type(error).__name__}: {error}"))
@@ -33,7 +42,7 @@ def to_json(error: BaseException) -> Doc:
     }
 
 
-def from_json(doc: Doc) -> Exception:
+def from_json(doc: Failure) -> Exception:
     kind = _OURS.get(doc["type"]) or getattr(builtins, doc["type"])
     error: Exception = kind(*([] if doc["errno"] is None else [doc["errno"]]), doc["text"])
     vars(error).update(doc["fields"])
@@ -42,15 +51,11 @@ def from_json(doc: Doc) -> Exception:
     return error
 
 
-def verdict(error: BaseException) -> Doc:
-    return {"failure": to_json(error)}
-
-
-def joined(failures: Mapping[int, Doc], size: int = 0) -> Doc:
-    """The first rank's failure, saying where it arose unless all `size` ranks had it."""
+def combine(failures: Mapping[int, Failure], world_size: int = 0) -> Failure:
+    """Return the lowest rank's failure, which names its ranks unless all of them had it."""
     first = next(iter(failures.values()))
     alike = [rank for rank, failure in failures.items() if failure["text"] == first["text"]]
-    if len(alike) == size:
+    if len(alike) == world_size:
         return first
     text = f"On {_ranks(alike)}: {first['text']}"
     if others := failures.keys() - alike:
@@ -61,13 +66,20 @@ def joined(failures: Mapping[int, Doc], size: int = 0) -> Doc:
     return first | {"text": text}
 
 
-def of_leader(error: Exception, rank: int) -> Doc:
-    """An error in deciding a round. A refusal is about the whole call, not about the leader."""
+def of_coordinator(error: Exception, rank: int) -> Failure:
+    """Encode rank 0's error in the middle of a round. A refusal is about the call, not a rank."""
     refusal = isinstance(error, StateTreeError | FileExistsError | FileNotFoundError)
-    return to_json(error) if refusal else joined({rank: to_json(error)})
+    return to_json(error) if refusal else combine({rank: to_json(error)})
 
 
-def never_came(ranks: Iterable[int], call: str, seconds: float) -> Exception:
+def different_calls(rank: int, call: str, other_rank: int, other_call: str) -> Exception:
+    return StateTreeError(
+        f"Rank {rank} called {call} while rank {other_rank} called {other_call}. Every rank must "
+        "make the same calls in the same order, or pass collective=False."
+    )
+
+
+def never_called(ranks: Iterable[int], call: str, seconds: float) -> Exception:
     return TimeoutError(
         f"{_ranks(ranks).capitalize()} did not call {call} within {seconds:g} s. Every rank must "
         "call it; to act on one rank alone, pass collective=False."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from .. import late
 
@@ -17,10 +17,10 @@ class KeyValue(Protocol):
     def peek(self, key: str) -> bytes | None: ...
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        """The values of keys that are known to exist."""
+        """Return the values of keys that are known to exist."""
 
-    def claim(self, key: str, value: bytes) -> bytes:
-        """Set `key` unless it is set, and give the value that it has now."""
+    def set_if_absent(self, key: str, value: bytes) -> bytes:
+        """Set `key` unless it has a value already, and return the value that it has now."""
 
     def add(self, key: str, amount: int) -> int: ...
 
@@ -29,7 +29,7 @@ class KeyValue(Protocol):
 
 @dataclass(frozen=True)
 class World:
-    """`rank` and `ranks` are global, as in a mesh. The first of `ranks` leads."""
+    """The ranks of a call, by their global numbers. The first is the coordinator, or "rank 0"."""
 
     rank: int
     ranks: tuple[int, ...]
@@ -44,17 +44,17 @@ class World:
         return self.rank == self.ranks[0]
 
 
-def find_world(group: Any = None, collective: bool = True) -> World:
+def find_world(group: object = None, collective: bool = True) -> World:
     if group is not None and not collective:
         raise ValueError("group= makes no sense with collective=False.")
     world = distributed(group) or World(0, (0,))
     return world if collective else World(world.rank, (world.rank,))
 
 
-def distributed(group: Any = None) -> World | None:
-    """The ranks of torch.distributed's `group`, or None if there is no process group."""
+def distributed(group: object = None) -> World | None:
+    """Return the ranks of torch.distributed's `group`, or None if there is no process group."""
     bridge = late.torch_bridge()
-    world = bridge and bridge.world(group)
+    world: World | None = bridge.world(group) if bridge else None
     if world is None and group is not None:
         raise ValueError("group= was given, but torch.distributed is not initialized.")
-    return world  # type: ignore[no-any-return]
+    return world

@@ -129,7 +129,9 @@ def _not_a_checkpoint(folder: Folder) -> Exception:
         names = None
     if names is None:
         return FileNotFoundError(f"There is no checkpoint at {folder}: it does not exist.")
-    if commit.marks(names) or any(manifest.generation_of(name) is not None for name in names):
+    if commit.find_markers(names) or any(
+        manifest.generation_of(name) is not None for name in names
+    ):
         return FileNotFoundError(
             f"{folder} is an unfinished checkpoint: it has no {MANIFEST}. Its save is still "
             "running or was stopped, or a copy of it was cut short. Use an earlier checkpoint."

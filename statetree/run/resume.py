@@ -22,21 +22,21 @@ def resume(
     restore: Callable[[int], Any],
     damaged: set[str],
 ) -> Any:
-    """`restore(number)` of the newest step that gives no CorruptError; `tree` if there is no step.
+    """Call `restore` on the newest step that is not corrupt. With no step at all, return `tree`.
 
-    `steps` gives all ranks the same list. The ids of saves that prove damaged go into `damaged`.
+    `steps` must return the same list on all ranks. The ids of corrupt saves are added to `damaged`.
     """
     found, tried = steps(), False
-    faults: dict[int, str] = {}
-    while whole := [s for s in found if s.state == "whole" and s.number not in faults]:
+    errors: dict[int, str] = {}
+    while whole := [s for s in found if s.state == "whole" and s.number not in errors]:
         newest = whole[-1]
-        if faults and not strict:
-            _require_cover(run, newest.number, faults)
+        if errors and not strict:
+            _require_same_arrays(run, newest.number, errors)
         try:
             result = restore(newest.number)
         except MismatchError as error:
-            if faults:
-                error.add_note(f"Damaged steps may have changed the tree before:{_listed(faults)}")
+            if errors:
+                error.add_note(f"Damaged steps may have changed the tree before:{_listed(errors)}")
             raise
         except (CorruptError, FileNotFoundError) as error:
             found, tried = steps(), True
@@ -45,38 +45,38 @@ def resume(
             if not isinstance(error, CorruptError):
                 raise
             damaged.add(newest.id)
-            faults[newest.number] = str(error)
+            errors[newest.number] = str(error)
             continue
-        if faults := faults | _unreadable(found):
-            text = f"Restored step {newest.number} of {run}, past damaged steps:{_listed(faults)}"
-            log.warning("%s", text)  # as well, since training scripts often silence warnings
+        if errors := errors | _unreadable(found):
+            text = f"Restored step {newest.number} of {run}, past damaged steps:{_listed(errors)}"
+            log.warning("%s", text)  # logged too, as training scripts often silence warnings
             warnings.warn(text, stacklevel=3)
         return result
-    if (faults := faults | _unreadable(found)) or tried:
+    if (errors := errors | _unreadable(found)) or tried:
         raise CorruptError(
             f"Every checkpoint of the run {run} is damaged or gone. To start afresh, move the "
-            f"folder away.{_listed(faults)}"
+            f"folder away.{_listed(errors)}"
         )
     return tree
 
 
-def _require_cover(run: str, number: int, faults: dict[int, str]) -> None:
-    """Without strictness, an array that only a damaged step has would keep what was read of it."""
+def _require_same_arrays(run: str, number: int, errors: dict[int, str]) -> None:
+    """With `strict=False`, an array that only a damaged step has would stay partly overwritten."""
 
-    def arrays(number: int) -> set[Any]:
+    def arrays(number: int) -> set[tuple[object, ...]]:
         leaves = walk(open(f"{run}/{number}").tree)
         return {(path, leaf.spec.shape) for path, leaf in leaves if isinstance(leaf, Source)}
 
-    if not arrays(number).issuperset(set().union(*map(arrays, faults))):
+    if not arrays(number).issuperset(set().union(*map(arrays, errors))):
         raise CorruptError(
             f"Step {number} of {run} lacks arrays that a damaged step may have overwritten. Build "
-            f"the tree anew, and restore it with step={number}.{_listed(faults)}"
+            f"the tree anew, and restore it with step={number}.{_listed(errors)}"
         )
 
 
 def _unreadable(steps: list[Step]) -> dict[int, str]:
-    return {step.number: step.fault for step in steps if step.state == "damaged"}
+    return {step.number: step.error for step in steps if step.state == "damaged"}
 
 
-def _listed(faults: dict[int, str]) -> str:
-    return "".join(f"\n  step {number}: {fault}" for number, fault in faults.items())
+def _listed(errors: dict[int, str]) -> str:
+    return "".join(f"\n  step {number}: {error}" for number, error in errors.items())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import astuple, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from .. import late
 from ..arrays.jobs import MEMORY, io_timeout
@@ -24,30 +24,30 @@ from ..saving.save import Request, begin, check_layout, check_memory, check_repl
 from ..saving.save_async import save_later
 from ..storage.folder import PathLike, locate
 from ..tree.paths import Globs
-from .keeper import Keeper, Retention
 from .resume import resume
+from .retention import Best, Retention, RunWriter
 from .schedule import Schedule
-from .steps import Known, Step, record, survey
+from .steps import Step, StepCache, list_steps, run_record
 
 if TYPE_CHECKING:
     from ..view.table import Table
 
 
 class Run:
-    """Checkpoints at `dir/<step>`, with one job that writes them and any number that read.
+    """A checkpoint manager for `dir/<step>`. One job writes the steps, and any number may read.
 
-    The newest is the one committed last, whatever its number. Every rank calls `save` and
-    `restore`; making a `Run`, and all its other methods, are local and write nothing. Leaving a
-    `with` block waits for the last save.
+    The newest step is the one committed last, whatever its number. Every rank calls `save` and
+    `restore`. The constructor and the other methods are local, and write nothing. Leaving a `with`
+    block waits for the last save.
 
-    Kept are the `keep` newest (all, if None), the steps that `keep_every` divides, and with
-    `keep_best` "min" or "max" the one with the best `metric`.
+    The run keeps the `keep` newest steps (all, if None), the multiples of `keep_every`, and, if
+    `keep_best` is "min" or "max", the step with the best `metric`.
 
-    `save` skips a step unless `every` divides it or `every_seconds` have passed since the last
-    save; with neither, it skips none. It writes in the background unless `background` is false.
+    `save` skips a step unless it is a multiple of `every` or `every_seconds` have passed since the
+    last save; with neither, it skips none. It writes in the background if `background` is true.
 
     With `signals=True`, SIGTERM or SIGUSR1 to any rank makes the next `save` write on all of them,
-    and `should_stop` turn true. A list of signals serves too.
+    after which `should_stop` is true. You can also pass a list of signals.
 
     `layout`, `group`, `collective`, `timeout`, `memory` and `replicas` are as in `statetree.save`.
     """
@@ -76,9 +76,9 @@ class Run:
         self._group, self._collective = group, collective
         self._timeout, self._memory = check_timeout(timeout), check_memory(memory)
         self._replicas = check_replicas(replicas)
-        self._known: Known = {}
+        self._cache: StepCache = {}
         self._damaged: set[str] = set()
-        self._keeper: Keeper | None = None  # on the leader, once it has saved
+        self._writer: RunWriter | None = None  # only on rank 0, once it has saved
         self._writing = self._should_stop = False
         self._schedule = _schedule(every, every_seconds, signals)
 
@@ -92,16 +92,16 @@ class Run:
         try:
             if error is None:
                 self.wait()
-                if self._schedule.votes:  # a slower rank still needs the store, and so its host
+                if self._schedule.uses_store:  # a slower rank still needs the store's host
                     with Call(self._world(), "Run.__exit__", self._timeout):
                         pass
         finally:
-            self._settle()
+            self._join_own_save()
             self._schedule.close()
-            keeper, self._keeper, self._writing = self._keeper, None, False
-            if keeper:
+            writer, self._writer, self._writing = self._writer, None, False
+            if writer:
                 with suppress(OSError), io_timeout(self._timeout):
-                    keeper.lease.end()
+                    writer.lock.release()
 
     def save(
         self,
@@ -115,7 +115,7 @@ class Run:
         """Save `tree` as `step` if one is due or `force` is true, and say whether it was.
 
         When this returns the tree may be changed again. A step that exists is replaced. Old
-        checkpoints go only after this one is committed. The first rank's `metric` and `metadata`
+        steps are deleted only after this one is committed. Rank 0's `metric` and `metadata`
         are kept. If the last background save failed and nobody saw it, its error is raised.
         """
         step, world = _step(step), self._world()
@@ -140,26 +140,26 @@ class Run:
         return True
 
     def _start_writing(self, world: World) -> None:
-        def take_folder(_: object) -> str:
-            self._keeper = Keeper(self._folder, self._retention, self._damaged)
+        def lock_folder(_: object) -> str:
+            self._writer = RunWriter(self._folder, self._retention, self._damaged)
             return secrets.token_hex(8)
 
         with begin(world, "Run.save", self._timeout) as call:
-            self._schedule.connect(world, call.all_reduce((), take_folder))
+            self._schedule.connect(world, call.all_reduce((), lock_folder))
         self._writing = True
 
-    def _request(self, call: Call, step: int, metric: Any, metadata: Any) -> Request:
+    def _request(self, call: Call, step: int, metric: object, metadata: Any) -> Request:
         if not isinstance(metric, SupportsFloat | None):
             raise TypeError(f"metric is a number, got {type(metric).__name__}.")
         score = None if metric is None else float(getattr(metric, "detach", lambda: metric)())
-        folder, keeper = self._folder.child(str(step)), self._keeper
+        folder, writer = self._folder.child(str(step)), self._writer
         request = Request.of(folder, True, metadata, self._layout, self._memory, self._replicas)
-        if keeper is None:
+        if writer is None:
             return request
         return replace(
             request,
-            before_claim=lambda: record(keeper.prepare(step, call.progress), score),
-            after_commit=lambda: keeper.tidy(step, call.progress),
+            before_claim=lambda: run_record(writer.before_save(step, call.progress), score),
+            after_commit=lambda: writer.after_commit(step, call.progress),
         )
 
     def wait(self) -> None:
@@ -182,9 +182,9 @@ class Run:
     ) -> Any:
         """Fill `tree` as `statetree.restore` does, from `step` or the newest whole checkpoint.
 
-        With no checkpoint at all, `tree` is returned as it is. A damaged one is passed over with a
+        With no checkpoint at all, `tree` is returned as it is. A damaged one is skipped with a
         warning, unless it is the `step` asked for; if all are damaged, that is a `CorruptError`.
-        A mismatch is never passed over.
+        A mismatch is never skipped.
         """
         if isinstance(tree, int):
             raise TypeError(f"Run.restore takes the tree first, and got {tree!r} in its place.")
@@ -204,16 +204,16 @@ class Run:
             )
 
         if step is not None:
-            return restore_step(self._require(step, self._survey_together()))
+            return restore_step(self._require(step, self._broadcast_steps()))
         where = self._folder.address
-        return resume(tree, where, strict, self._survey_together, restore_step, self._damaged)
+        return resume(tree, where, strict, self._broadcast_steps, restore_step, self._damaged)
 
     @property
     def dir(self) -> str:
         return self._folder.url
 
     def path(self, step: int) -> str:
-        """Where the checkpoint of `step` lies, or would lie."""
+        """The path of the checkpoint of `step`, whether or not it exists."""
         return f"{self._folder.address}/{_step(step)}"
 
     def steps(self) -> list[int]:
@@ -221,28 +221,28 @@ class Run:
 
         Like `latest`, `best` and `open`, this first waits for the run's own background save.
         """
-        return sorted(step.number for step in self._whole())
+        return sorted(step.number for step in self._whole_steps())
 
     @property
     def latest(self) -> int | None:
         """The step that was committed last, or None."""
-        return next((step.number for step in reversed(self._whole())), None)
+        return next((step.number for step in reversed(self._whole_steps())), None)
 
     @property
     def best(self) -> int | None:
         """The step with the lowest metric, or the highest if `keep_best` is "max"; or None."""
-        step = self._retention.pick_best(self._whole())
+        step = self._retention.pick_best(self._whole_steps())
         return None if step is None else step.number
 
     def open(self, step: int | None = None) -> Checkpoint:
-        """`statetree.open` of `step`, or of the latest."""
-        self._settle()
+        """Open `step`, or the latest step, as `statetree.open` does."""
+        self._join_own_save()
         if step is not None:
             with suppress(FileNotFoundError):
                 return open(self.path(step))
         elif (step := self.latest) is None:
             raise FileNotFoundError(f"The run {self.dir} has no checkpoint.")
-        return open(self.path(self._require(step, self._survey())))
+        return open(self.path(self._require(step, self._list_steps())))
 
     def history(
         self,
@@ -265,20 +265,20 @@ class Run:
     def _world(self) -> World:
         return find_world(self._group, self._collective)
 
-    def _settle(self) -> None:
+    def _join_own_save(self) -> None:
         if self._writing:
             join_background_save()
 
-    def _survey(self) -> list[Step]:
-        self._settle()
-        return survey(self._folder, self._known)
+    def _list_steps(self) -> list[Step]:
+        self._join_own_save()
+        return list_steps(self._folder, self._cache)
 
-    def _whole(self) -> list[Step]:
-        return [step for step in self._survey() if step.state == "whole"]
+    def _whole_steps(self) -> list[Step]:
+        return [step for step in self._list_steps() if step.state == "whole"]
 
-    def _survey_together(self) -> list[Step]:
-        def look(_: object) -> list[tuple[Any, ...]]:
-            steps = self._survey()
+    def _broadcast_steps(self) -> list[Step]:
+        def list_on_rank_0(_: object) -> list[tuple[object, ...]]:
+            steps = self._list_steps()
             if not steps and self._folder.version(MANIFEST) is not None:
                 raise StateTreeError(
                     f"{self.dir} is a checkpoint; a run is a folder of checkpoints. Pass it to "
@@ -288,7 +288,7 @@ class Run:
 
         join_background_save()
         with Call(self._world(), "Run.restore", self._timeout) as call:
-            found = call.all_reduce((), look)
+            found = call.all_reduce((), list_on_rank_0)
         return [Step(*fields) for fields in found]
 
     def _require(self, step: int, steps: list[Step]) -> int:
@@ -301,7 +301,7 @@ class Run:
         return step
 
 
-def _step(step: Any) -> int:
+def _step(step: SupportsIndex) -> int:
     try:
         number = operator.index(step)
     except TypeError:
@@ -313,7 +313,7 @@ def _step(step: Any) -> int:
     return int(number)
 
 
-def _count(name: str, value: Any) -> int | None:
+def _count(name: str, value: int | None) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
@@ -321,7 +321,7 @@ def _count(name: str, value: Any) -> int | None:
     return int(value)
 
 
-def _retention(keep: Any, every: Any, best: Any) -> Retention:
+def _retention(keep: int | None, every: int | None, best: Best) -> Retention:
     if best not in (None, "min", "max"):
         raise ValueError(
             f'keep_best is "min" or "max", of the metric= that Run.save is given; got {best!r}.'
@@ -329,7 +329,7 @@ def _retention(keep: Any, every: Any, best: Any) -> Retention:
     return Retention(_count("keep", keep), _count("keep_every", every), best)
 
 
-def _schedule(every: Any, seconds: Any, signals: bool | Iterable[int]) -> Schedule:
+def _schedule(every: int | None, seconds: float | None, signals: bool | Iterable[int]) -> Schedule:
     if seconds is not None and not (isinstance(seconds, Real) and float(seconds) > 0):
         raise ValueError(f"every_seconds is a number above 0, or None; got {seconds!r}.")
     if isinstance(signals, bool):

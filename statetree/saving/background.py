@@ -1,4 +1,4 @@
-"""The one save that may be running in the background, and the error that nobody has looked at."""
+"""The thread of the one background save, and the reporting of an error that nobody has seen."""
 
 import atexit
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger("statetree")
 
 
 class Pending(Future[None]):
-    """A future that knows whether anyone has asked for its outcome."""
+    """A future that records whether anyone has asked for its outcome."""
 
     seen = False
 
@@ -30,7 +30,7 @@ class Pending(Future[None]):
 
 
 class _Thread(threading.Thread):
-    """Before Python 3.13, a `join` that Ctrl-C interrupts takes the thread for ended ever after."""
+    """Has its own `ended`: before Python 3.13, Ctrl-C in `join` marks a running thread as done."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(target=work, name="statetree-save", daemon=False)
@@ -44,23 +44,23 @@ class _Thread(threading.Thread):
 
     def run(self) -> None:
         try:
-            self.may_run.wait()  # or the caller would wait for Python's lock before it can return
+            self.may_run.wait()  # otherwise the caller would wait for the GIL before it returns
             super().run()
         finally:
             self.ended.set()
 
 
-_turn = threading.RLock()
+_lock = threading.RLock()
 _thread: _Thread | None = None
 _future: Pending | None = None
 
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """LocalArray from the call of a background save until its thread has started."""
+    """Wait for the last background save, and keep other threads from starting the next one."""
     while True:
         join_background_save()  # not under the lock, which a callback of the last future may want
-        with _turn:
+        with _lock:
             if not _running():
                 yield
                 return
@@ -76,7 +76,7 @@ def start(work: Callable[[], None], what: str) -> Pending:
         try:
             work()
         except BaseException as error:
-            log.error("%s failed: %s", what, error)  # now: the next save may be an hour away
+            log.error("%s failed: %s", what, error)  # at once, as the next save may be hours away
             future.set_exception(error)
         else:
             future.set_result(None)
@@ -85,18 +85,18 @@ def start(work: Callable[[], None], what: str) -> Pending:
     thread = _Thread(run)
     try:
         thread.start()
-    except RuntimeError:  # no more threads are to be had
+    except RuntimeError:  # the process cannot start another thread
         run()
     else:
         _thread = thread
-        if not threading.main_thread().is_alive():  # an exit handler: nobody else will wait
+        if not threading.main_thread().is_alive():  # in an exit handler, nobody else will wait
             thread.join()
     _future = future
     return future
 
 
 def _running() -> _Thread | None:
-    """The thread of the background save, unless it has ended or is this one."""
+    """Return the thread of the background save, unless it has ended or is this one."""
     thread = _thread
     if thread is None or thread is threading.current_thread() or thread.ended.is_set():
         return None
@@ -141,10 +141,10 @@ def _watch_exit_of(pid: int) -> None:
             util.Finalize(None, _report_at_exit, exitpriority=-1000)
 
 
-def _forget() -> None:
-    global _turn, _thread, _future
-    _turn, _thread, _future = threading.RLock(), None, None
+def _reset_after_fork() -> None:
+    global _lock, _thread, _future
+    _lock, _thread, _future = threading.RLock(), None, None
 
 
 atexit.register(_report_at_exit)
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_reset_after_fork)

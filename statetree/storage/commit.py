@@ -1,10 +1,10 @@
-"""The steps that make a save appear whole or not at all, the same on disks and object stores.
+"""The commit protocol, which makes a save atomic. It is the same on disks and object stores.
 
-1. A mark is left in the folder. Its name lists the folders of arrays that the save is about to
-   write and to replace, so whoever finds a dead save's mark knows what may be cleared.
-2. The ranks write a new folder of arrays, and sync it.
-3. The manifest is swapped in.
-4. The old arrays are removed, and then the mark.
+1. An in-progress marker is created. Its name lists the generations (folders of arrays) that the
+   save will write and replace, so whoever finds a dead save's marker knows what may be deleted.
+2. The ranks write a new generation, and sync it.
+3. The manifest is swapped in, which commits the save.
+4. The old generation is deleted, and then the marker.
 """
 
 import json
@@ -13,7 +13,6 @@ import secrets
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import count
-from typing import Any
 
 from ..errors import CorruptError, Damaged, StateTreeError
 from ..format import manifest as manifests
@@ -29,23 +28,23 @@ from ..format.manifest import (
 from ..format.objects import ZARR_JSON
 from .folder import Folder
 
-_MARK = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
+_MARKER = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
 _PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
 _OURS = re.compile(rf"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|{_PACK.pattern})", re.ASCII)
-_SCRATCH = ".json"  # after a mark's name: the manifest, before it is swapped in
+_SCRATCH = ".json"  # the marker's name plus this holds the manifest until it is swapped in
 
-# Folders of arrays that this process gave up while a write was stuck, which may yet land there.
-_unsettled: set[tuple[str, int]] = set()
+# The generations that this process abandoned while a write was stuck, which may still land there.
+_abandoned: set[tuple[str, int]] = set()
 
 
-def marks(names: Iterable[str]) -> dict[str, list[int]]:
-    """The marks among `names`, each with the generations of arrays that it lists."""
-    found = ((name, _MARK.fullmatch(name)) for name in names)
+def find_markers(names: Iterable[str]) -> dict[str, list[int]]:
+    """Return the in-progress markers among `names`, each with the generations that it lists."""
+    found = ((name, _MARKER.fullmatch(name)) for name in names)
     return {name: [int(n) for n in match[1][1:].split("-")] for name, match in found if match}
 
 
 class Claim:
-    """A folder, taken for one save. If it cannot be: FileExistsError, and nothing changes."""
+    """Locks a folder for one save. If it cannot, it raises FileExistsError and changes nothing."""
 
     def __init__(
         self, folder: Folder, overwrite: bool, progress: Callable[[], None] = lambda: None
@@ -58,24 +57,24 @@ class Claim:
             raise FileExistsError(
                 f"{folder} is a file, or lies under one; a checkpoint is a folder."
             ) from None
-        self._fresh, names = names is None, names or []
-        self._stale = marks(names)
+        self._is_new, names = names is None, names or []
+        self._stale = find_markers(names)
         self._old = _saved_generations(folder, names, self._stale)
         self._require_ours(names, overwrite)
-        dead = {mark: ns for mark, ns in self._stale.items() if folder.holder(mark) == "dead"}
+        dead = {m: ns for m, ns in self._stale.items() if folder.marker_owner(m) == "dead"}
         freed = {n for listed in dead.values() for n in listed} - self._old
-        # Even a dead save may have left a rank that still writes, so its folder is not used again,
-        # but for the first, where plain Zarr readers look.
-        taken = {n for mark, ns in self._stale.items() for n in ns if n or mark not in dead}
+        # Even a dead save may have left a rank that still writes, so its generation is not reused.
+        # The exception is generation 0, because that is where plain Zarr readers look.
+        taken = {n for marker, ns in self._stale.items() for n in ns if n or marker not in dead}
         taken |= {n for n in map(generation_of, names) if n is not None} - freed
-        taken |= {n for address, n in list(_unsettled) if address == folder.address}
+        taken |= {n for address, n in list(_abandoned) if address == folder.address}
         self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
         self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
         self._started = self.committed = False
         try:
-            folder.mark(self.mark)
+            folder.create_marker(self.mark)
             self._require_alone()
-            self._clear(freed, dead)
+            self._delete(freed, dead)
         except BaseException:
             self.abandon()
             raise
@@ -98,8 +97,8 @@ class Claim:
             )
 
     def _require_alone(self) -> None:
-        """Of two saves that each leave a mark and then look, at least one sees the other."""
-        folder, found = self.folder, marks(self.folder.names() or ())
+        """If two saves each create a marker and then list the folder, at least one sees both."""
+        folder, found = self.folder, find_markers(self.folder.names() or ())
         if self.mark not in found and sees(folder, self.mark):
             # tensorstore takes a listing that Google Cloud Storage refuses for an empty one.
             raise PermissionError(f"Could not list {folder}, which a save must be allowed to do.")
@@ -107,12 +106,12 @@ class Claim:
         if (
             self.mark not in found
             or others - self._stale.keys()
-            or any(folder.holder(mark) == "alive" for mark in others)
+            or any(folder.marker_owner(marker) == "alive" for marker in others)
             or folder.version(MANIFEST) != self._version
         ):
-            raise self._rival()
+            raise self._conflict()
 
-    def _rival(self) -> FileExistsError:
+    def _conflict(self) -> FileExistsError:
         return FileExistsError(
             f"Another save is writing to {self.folder}. A folder takes one writing job; with "
             "several processes, initialize torch.distributed or give each its own path."
@@ -120,13 +119,13 @@ class Claim:
 
     def commit(self, manifest: bytes) -> None:
         """Make the save visible. Everything that it wrote must be durable by now."""
-        self.folder.stage(self.mark + _SCRATCH, manifest)
+        self.folder.prepare_swap(self.mark + _SCRATCH, manifest)
         if not sees(self.folder, self.mark):
-            raise self._rival()
+            raise self._conflict()
         self.committed = True  # if the swap fails we cannot tell, and must not clear its arrays
         if not self.folder.swap(MANIFEST, manifest, self._version, self.mark + _SCRATCH):
             self.committed = False
-            raise self._rival()
+            raise self._conflict()
         self._finish({self.generation})
 
     def remove(self) -> None:
@@ -142,44 +141,44 @@ class Claim:
     def _finish(self, keep: set[int]) -> None:
         listed = {n for generations in self._stale.values() for n in generations}
         try:
-            self._clear((self._old | listed) - keep, [*self._stale, self.mark])
+            self._delete((self._old | listed) - keep, [*self._stale, self.mark])
         except OSError as error:
             warnings.warn(f"Could not remove the old files of {self.folder}: {error}", stacklevel=2)
         finally:
-            self.folder.release(self.mark)
+            self.folder.unlock_marker(self.mark)
 
     def abandon(self, writers_stopped: bool = True) -> None:
-        """Give up, and clear what was written. The mark stays if more may yet be."""
+        """Delete what this save wrote. The marker stays if some rank may still be writing."""
         if not writers_stopped:
-            _unsettled.add((self.folder.address, self.generation))
+            _abandoned.add((self.folder.address, self.generation))
         try:
             if not self.committed:
                 written = {self.generation} if self._started else set()
-                self._clear(written - _committed(self.folder), [self.mark] * writers_stopped)
-                if self._fresh:
+                self._delete(written - _committed(self.folder), [self.mark] * writers_stopped)
+                if self._is_new:
                     self.folder.prune()
         except OSError:
-            pass  # the mark tells the next save what to clear
+            pass  # the marker tells the next save what to clear
         finally:
-            self.folder.release(self.mark)
+            self.folder.unlock_marker(self.mark)
 
-    def _clear(self, generations: Iterable[int], done: Iterable[str]) -> None:
+    def _delete(self, generations: Iterable[int], markers: Iterable[str]) -> None:
         for name in map(folder_name, generations):
             keys = [key for key in self.folder.keys(name) if _OURS.fullmatch(key)]
             for at in range(0, len(keys), 500):
                 self.folder.delete(keys[at : at + 500])
                 self._progress()
             self.folder.prune(name)
-        for mark in done:
-            self.folder.release(mark)
-            self.folder.delete([mark + _SCRATCH, mark])
+        for marker in markers:
+            self.folder.unlock_marker(marker)
+            self.folder.delete([marker + _SCRATCH, marker])
 
 
-def sees(folder: Folder, mark: str) -> bool:
-    """Whether the mark is in this folder. It is not opened: closing it would drop its lock."""
-    if folder.version(mark) is None:
+def sees(folder: Folder, marker: str) -> bool:
+    """Check that the marker exists, without opening it: closing it would drop its lock."""
+    if folder.version(marker) is None:
         folder.refresh()
-        return folder.version(mark) is not None
+        return folder.version(marker) is not None
     return True
 
 
@@ -192,7 +191,7 @@ def _committed(folder: Folder) -> set[int]:
 
 
 def _saved_generations(folder: Folder, names: list[str], stale: dict[str, list[int]]) -> set[int]:
-    """The folders of arrays that belong to a checkpoint, even a damaged one, not to a dead save."""
+    """Return the generations that belong to a checkpoint, even a damaged one, not a dead save."""
     if MANIFEST in names and (found := _committed(folder)):
         return found
     listed = set() if MANIFEST in names else {n for ns in stale.values() for n in ns}
@@ -209,12 +208,12 @@ def _is_our_group(folder: Folder, name: str) -> bool:
     keys = [key.removeprefix(f"{name}/") for key in folder.keys(name)]
     nodes = [key.rpartition("/")[0] for key in keys if key.endswith(f"/{ZARR_JSON}")]
     for node in sorted(nodes, key=lambda node: -node.count("/"))[:8]:
-        if "statetree" in (said := _attributes(folder, f"{name}/{node}")):
-            return said.get("key") == node
+        if "statetree" in (attributes := _attributes(folder, f"{name}/{node}")):
+            return attributes.get("key") == node
     return bool(keys) and all(map(_PACK.fullmatch, keys))
 
 
-def _attributes(folder: Folder, node: str) -> dict[str, Any]:
+def _attributes(folder: Folder, node: str) -> dict[str, object]:
     try:
         return dict(json.loads(folder.read(f"{node}/{ZARR_JSON}", 1 << 16) or b"")["attributes"])
     except (Damaged, LookupError, RecursionError, TypeError, ValueError):
@@ -222,7 +221,7 @@ def _attributes(folder: Folder, node: str) -> dict[str, Any]:
 
 
 def has_arrays(folder: Folder, names: Iterable[str]) -> bool:
-    """Whether `names` has a folder of arrays, but for one in which only others' files are left."""
+    """Check whether `names` has a generation, ignoring any that holds only others' files."""
     found = (folder.keys(name) for name in names if generation_of(name) is not None)
     return any(not keys or any(map(_OURS.fullmatch, keys)) for keys in found)
 
@@ -237,16 +236,16 @@ def _has_our_manifest(folder: Folder) -> bool:
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """The folder's manifest, or None if it has none."""
+    """Read the folder's manifest, or return None if it has none."""
     try:
         data = folder.read(MANIFEST, MAX_BYTES)
-    except Damaged as fault:
-        raise CorruptError(f"The manifest of {folder} is refused: {MANIFEST} {fault}.") from None
+    except Damaged as damage:
+        raise CorruptError(f"The manifest of {folder} is refused: {MANIFEST} {damage}.") from None
     return None if data is None else manifests.decode(data, folder)
 
 
 def read_save_id(folder: Folder) -> str | None:
-    """The id of the save in the folder, or None if there is none. Reads only the file's head."""
+    """Read the save's id from the start of the manifest, or return None if there is none."""
     if folder.version(MANIFEST) is None:
         return None
     head = bytearray(HEAD_BYTES)

@@ -17,7 +17,7 @@ from ..arrays.source import Array
 from ..arrays.staging import HUGE, new_pages
 from .folder import LARGEST_REQUEST
 
-LARGE = 1 << 20  # smaller files wait for the end
+LARGE = 1 << 20  # smaller files are not sent to the disk until the final sync
 MANY = 64  # with more files and folders than this, one sync of their file system is quicker
 _THREADS = 16
 
@@ -35,28 +35,28 @@ def fsync(path: str | os.PathLike[str]) -> None:
 
 
 class Unsynced:
-    """The files that are being written under the folder `root`, and the folders above them."""
+    """Tracks the files written under `root`, and their parent folders, until they are synced."""
 
     def __init__(self, root: str) -> None:
         self._root = root
         self._keys: set[str] = set()
         self._lock = threading.Lock()
-        self._whole: bool | None = None  # whether the file system can be synced as a whole
+        self._has_syncfs: bool | None = None  # unknown until the first write
 
-    def expect(self) -> None:
-        """Call before a write: `syncfs` reports the errors since its descriptor was opened."""
+    def before_write(self) -> None:
+        """Open the descriptor for `syncfs`, which reports only errors that came after that."""
         with self._lock:
-            if self._whole is None:
+            if self._has_syncfs is None:
                 root = self._root
-                self._whole = os.path.isdir(root) and is_plain_disk(os.stat(root).st_dev)
-                if self._whole:
+                self._has_syncfs = os.path.isdir(root) and is_plain_disk(os.stat(root).st_dev)
+                if self._has_syncfs:
                     self._fd = os.open(root, os.O_RDONLY)
-                    # Not at exit, when a last background save may still need it.
+                    # It stays open at exit, when a last background save may still need it.
                     weakref.finalize(self, os.close, self._fd).atexit = False
 
     def add(self, key: str, size: int) -> None:
         path = f"{self._root}/{key}"
-        if size >= LARGE and not self._whole:
+        if size >= LARGE and not self._has_syncfs:
             fsync(path)
         else:
             self._keys.add(key)
@@ -67,9 +67,10 @@ class Unsynced:
             self._keys.add(key)
 
     def jobs(self) -> Iterator[Job]:
-        """Once these have run, all that was added is durable."""
+        """Yield the jobs that make every added file durable."""
+        # Flushing along the way was measured too, and made a 15 GB save a quarter slower.
         keys = sorted(self._keys, reverse=True)
-        if self._whole and len(keys) > MANY:
+        if self._has_syncfs and len(keys) > MANY:
             yield Job(0, lambda: sync_file_system(self._fd, self._root))  # keeps `self` alive
         else:
             yield from (Job(0, partial(fsync, f"{self._root}/{key}"), _THREADS) for key in keys)
@@ -94,13 +95,13 @@ def is_plain_disk(device: int) -> bool:
 
 
 def sync_file_system(fd: int, path: str) -> None:
-    """Raises for any write that has failed there since `fd` was opened."""
+    """Sync the file system, and raise for any write that has failed since `fd` was opened."""
     if _libc().syncfs(fd):
         raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
 
 
 def start_writing(path: str) -> None:
-    """Send a file to the disk without waiting for it. Only a hint: the sync reports any error."""
+    """Send a file to the disk without waiting. This is a hint; the sync reports any error."""
     fd = os.open(path, os.O_RDONLY)
     try:
         _libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
@@ -109,9 +110,9 @@ def start_writing(path: str) -> None:
 
 
 def is_cached(fd: int, offset: int) -> bool:
-    """False if that byte is known not to be in the page cache. `mincore` would cost far more.
+    """Return False if the byte is known not to be in the page cache. `mincore` costs far more.
 
-    Recent kernels then fetch its page, so the next to ask about the same byte hears True.
+    Recent kernels then fetch its page, so a second question about the same byte returns True.
     """
     if not hasattr(_libc(), "preadv2"):
         return True
@@ -134,10 +135,10 @@ _thread = threading.local()
 
 
 def read_direct(fd: int, offset: int, size: int) -> Array | None:
-    """That range of the file, good until this thread's next call, unless it is cached.
+    """Read a range with O_DIRECT into a buffer that is valid until this thread's next call.
 
-    `fd` serves nothing else afterwards. With None the caller is to read as usual, which also gives
-    any fault its proper error.
+    `fd` is of no other use afterwards. If the range is cached or the read fails, this returns None:
+    the caller then reads as usual, which also gives any failure its proper error.
     """
     with suppress(OSError):
         if (
@@ -156,7 +157,7 @@ def read_direct(fd: int, offset: int, size: int) -> Array | None:
 
 def _buffer() -> Array:
     if not hasattr(_thread, "buffer"):
-        # Huge pages, so that a request to the disk has few parts.
+        # With huge pages, a request to the disk has few segments.
         _thread.buffer = new_pages(LARGEST_REQUEST + (1 << 20), HUGE)
     buffer: Array = _thread.buffer
     return buffer

@@ -3,13 +3,18 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from ..arrays.jobs import IO_TIMEOUT
 from ..arrays.source import Array
 from ..errors import StateTreeError
 
-_user: int | None = None  # the process that first used tensorstore
+if TYPE_CHECKING:
+    from tensorstore import Future, KvStore, WriteFutures
+
+T = TypeVar("T")
+
+_first_pid: int | None = None  # the process that first used tensorstore
 
 
 class OutOfRange(OSError):
@@ -29,17 +34,17 @@ _KINDS: dict[str, type[OSError]] = {
 
 
 def _check_process() -> None:
-    global _user
-    _user = _user or os.getpid()
-    if _user != os.getpid():
+    global _first_pid
+    _first_pid = _first_pid or os.getpid()
+    if _first_pid != os.getpid():
         raise StateTreeError(
             "This process was forked from one that has saved a checkpoint or used object storage, "
             'and tensorstore would abort in it. Start it with the "spawn" method instead.'
         )
 
 
-def open_driver(spec: dict[str, Any], context: dict[str, Any], url: str) -> Any:
-    """A tensorstore key-value store. The import is here since it takes most of a second."""
+def open_driver(spec: dict[str, object], context: dict[str, object], url: str) -> "KvStore":
+    """Open a key-value store. tensorstore is imported here because that takes most of a second."""
     import tensorstore
 
     return wait(
@@ -47,14 +52,14 @@ def open_driver(spec: dict[str, Any], context: dict[str, Any], url: str) -> Any:
     )
 
 
-def put(store: Any, key: str, data: bytes | Array, doing: str) -> None:
+def put(store: "KvStore", key: str, data: bytes | Array, action: str) -> None:
     """Write one file. An array is not copied; the last part of its key must be a number.
 
-    A key-value store copies what it is given, and holds Python's lock meanwhile. A Zarr array does
+    A key-value store copies what it is given, and holds the GIL meanwhile. A Zarr array does
     neither, so the file is written as one chunk of an array of bytes that is never itself stored.
     """
     if isinstance(data, bytes):
-        wait(lambda: store.write(key, data), doing)
+        wait(lambda: store.write(key, data), action)
         return
     import tensorstore
 
@@ -70,29 +75,29 @@ def put(store: Any, key: str, data: bytes | Array, doing: str) -> None:
     spec = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
     place = store / f"{folder}/"
     array = wait(
-        lambda: tensorstore.open(spec, kvstore=place, open=True, assume_metadata=True), doing
+        lambda: tensorstore.open(spec, kvstore=place, open=True, assume_metadata=True), action
     )
     chunk = array[number * size :]
-    wait(lambda: chunk.write(data, can_reference_source_data_indefinitely=True), doing)
+    wait(lambda: chunk.write(data, can_reference_source_data_indefinitely=True), action)
 
 
-def wait(start: Callable[[], Any], doing: str) -> Any:
-    """The result of the tensorstore future that `start` gives; OSError if it fails."""
+def wait(start: Callable[[], "Future[T] | WriteFutures"], action: str) -> T:
+    """Wait for the tensorstore future that `start` returns. A failure becomes an OSError."""
     _check_process()
     try:
         return start().result(timeout=IO_TIMEOUT.get())
     except TimeoutError:
-        raise TimeoutError(f"Could not {doing}: no answer in {IO_TIMEOUT.get()} s.") from None
+        raise TimeoutError(f"Could not {action}: no answer in {IO_TIMEOUT.get()} s.") from None
     except NotImplementedError as error:
-        raise Unsupported(str(_translated(str(error), doing))) from None
+        raise Unsupported(str(_translated(str(error), action))) from None
     except (ValueError, IndexError) as error:
-        raise _translated(str(error), doing) from None
+        raise _translated(str(error), action) from None
 
 
-def _translated(text: str, doing: str) -> OSError:
+def _translated(text: str, action: str) -> OSError:
     cause = re.sub(r" ?\[[\w -]+(\[\d+\])?='.*?'\]", "", text, flags=re.S)
     status = re.search(r"http_response_code='(\d+)'", text)
-    message = f"Could not {doing}: {cause}{f' (HTTP {status[1]})' if status else ''}."
+    message = f"Could not {action}: {cause}{f' (HTTP {status[1]})' if status else ''}."
     if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", text):
         return OSError(int(code[1] or code[2]), message)
     return _KINDS.get(text.partition(":")[0], OSError)(message)

@@ -1,28 +1,30 @@
-"""The place where a checkpoint lives, and how a user's path names one."""
+"""The interface to a folder on a disk or in a bucket, and the parsing of a user's path."""
 
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import unquote
 
 from ..arrays.jobs import Job
 from ..arrays.source import Array
 
 PathLike = str | os.PathLike[str]
+Buffers = Sequence[bytearray | memoryview | Array]
+Owner = Literal["alive", "dead", "unknown"]
 
-REQUEST = 4 << 20  # the bytes worth asking for at once
-LARGEST_REQUEST = REQUEST + REQUEST // 4  # with the neighbours that a request has taken in
+REQUEST = 4 << 20  # bytes in one read; 4 MiB keeps many requests in flight within the budget
+LARGEST_REQUEST = REQUEST + REQUEST // 4  # after neighbouring ranges were merged into it
 
 
 class Folder(ABC):
-    """Files by key: a path with "/" between its parts, relative to the folder."""
+    """Holds files by key. A key is a path relative to the folder, with "/" between its parts."""
 
     url: str
-    address: str  # a path to it that holds wherever the process goes
-    threads: int  # requests worth having under way at once
-    read_copies: int  # how many times over `read_into` holds the bytes, besides the buffers
+    address: str  # an absolute path or URL, which survives a change of the working directory
+    threads: int  # how many requests are worth having in flight at once
+    read_copies: int  # how many extra copies of the bytes `read_into` holds at its peak
 
     def __str__(self) -> str:
         return self.url
@@ -32,28 +34,28 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> list[str] | None:
-        """The files and folders directly in this one, or None if it does not exist."""
+        """List the files and folders directly in this one, or None if it does not exist."""
 
     @abstractmethod
     def keys(self, name: str) -> list[str]:
-        """Every file under the sub-folder `name`. Links are not followed."""
+        """List every file under the sub-folder `name`. Links are not followed."""
 
     @abstractmethod
     def read(self, key: str, limit: int) -> bytes | None:
-        """A whole file, or None if it is absent. `Damaged` if it has more than `limit` bytes."""
+        """Return a whole file, or None if it is absent. Raises `Damaged` above `limit` bytes."""
 
     @abstractmethod
-    def read_into(self, key: str, offset: int, buffers: Sequence[Any], total: int | None) -> None:
-        """Fill the byte `buffers` in turn from `offset` on, or raise `Damaged`.
+    def read_into(self, key: str, offset: int, buffers: Buffers, total: int | None) -> None:
+        """Fill the byte `buffers` in turn, starting at `offset`, or raise `Damaged`.
 
         `total` is the size that the file should have; it is checked where that is free.
         """
 
     @abstractmethod
     def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array | None:
-        """The same bytes in memory of the folder's own, good until this thread's next call.
+        """Read a range into the folder's own buffer, which is valid until this thread's next call.
 
-        None where `read_into` is quicker. `once` says that no cache need keep them.
+        Returns None where `read_into` is quicker. `once` says that the bytes need not be cached.
         """
 
     @abstractmethod
@@ -65,17 +67,17 @@ class Folder(ABC):
 
     @abstractmethod
     def version(self, key: str) -> object:
-        """A token that changes whenever the file does; None if it is absent."""
+        """Return a token that changes whenever the file does, or None if the file is absent."""
 
     def refresh(self) -> None:  # noqa: B027
         """Forget that files were absent, which a network file system remembers for a while."""
 
-    def stage(self, scratch: str, data: bytes) -> None:  # noqa: B027
-        """Do the part of a `swap` that no reader sees, using the key `scratch` if need be."""
+    def prepare_swap(self, scratch: str, data: bytes) -> None:  # noqa: B027
+        """Do the part of a swap that no reader can see, using the key `scratch` if need be."""
 
     @abstractmethod
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
-        """Put the staged `data` at `key`, whole and durably, if the file still has `version`."""
+        """Put the prepared `data` at `key`, atomically and durably, if it still has `version`."""
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
@@ -85,19 +87,19 @@ class Folder(ABC):
         """Remove the empty folders in the sub-folder `name`, or this one if it is empty."""
 
     @abstractmethod
-    def mark(self, key: str) -> None:
-        """Create an empty file durably, and hold it until `release` or the end of this process."""
+    def create_marker(self, key: str) -> None:
+        """Create an empty file durably, and lock it until `unlock_marker` or this process ends."""
 
-    def release(self, key: str) -> None:  # noqa: B027
+    def unlock_marker(self, key: str) -> None:  # noqa: B027
         pass
 
-    def holder(self, key: str) -> Literal["alive", "dead", "unknown"]:
-        """What can be told of the process that called `mark(key)`."""
+    def marker_owner(self, key: str) -> Owner:
+        """Say whether the process that created the marker is alive, where its lock can tell."""
         return "unknown"
 
 
 def locate(path: PathLike) -> Folder:
-    """The folder that `path` names. What looks like a URL never becomes a local folder."""
+    """Return the folder that `path` names. What looks like a URL never becomes a local folder."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Expected a path or a URL, got {type(path).__name__}.")
     text = os.fsdecode(path)

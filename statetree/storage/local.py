@@ -1,7 +1,7 @@
 """A folder on a POSIX file system.
 
 tensorstore writes the files. Reads go straight into the caller's memory, which takes a third of
-the time and lets a forked child read, where tensorstore would abort.
+the time that tensorstore takes, and also works in a forked child, where tensorstore would abort.
 """
 
 import errno
@@ -10,26 +10,29 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING
 
 from ..arrays.jobs import THREADS, Job
 from ..arrays.source import Array
 from ..errors import Damaged
 from .disk import LEAST_DIRECT, Unsynced, fsync, read_direct
 from .drivers import open_driver, put
-from .folder import Folder
+from .folder import Buffers, Folder, Owner
+
+if TYPE_CHECKING:
+    from tensorstore import KvStore
 
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # a named pipe must not block
 
 # tensorstore takes a backslash for a slash, and refuses its locks' suffix and what is not UTF-8.
-_MISREAD = re.compile(r"\\|\.__lock(/|$)|[\udc80-\udcff]")
+_UNSAFE_FOR_TENSORSTORE = re.compile(r"\\|\.__lock(/|$)|[\udc80-\udcff]")
 
-# Marks that this process holds. Its own POSIX locks never block it, so they cannot tell.
-_marks: dict[str, int] = {}
-os.register_at_fork(after_in_child=_marks.clear)
+# The markers that this process has locked. Testing the lock would not show them: it never blocks.
+_locked: dict[str, int] = {}
+os.register_at_fork(after_in_child=_locked.clear)
 
 
 class LocalFolder(Folder):
@@ -39,13 +42,13 @@ class LocalFolder(Folder):
     def __init__(self, path: str) -> None:
         self.url = path.rstrip("/") or "/"
         self.root = self.address = os.path.realpath(os.path.expanduser(path))
-        self._store: Any = None
+        self._store: KvStore | None = None
         self._lock = threading.Lock()
         self._unsynced = Unsynced(self.root)
-        self._inside: set[str] = set()
-        self._made: list[str] = []
+        self._checked_parents: set[str] = set()
+        self._created_folders: list[str] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return LocalFolder, (self.root,)
 
     def _path(self, key: str) -> str:
@@ -71,7 +74,7 @@ class LocalFolder(Folder):
         ]
 
     def _open(self, key: str) -> tuple[int, int]:
-        """A descriptor and the size of a regular file that really lies in this folder."""
+        """Return the descriptor and size of a regular file that really lies in this folder."""
         path = self._path(key)
         self._check_parents(os.path.dirname(key))
         try:
@@ -89,11 +92,11 @@ class LocalFolder(Folder):
         return fd, status.st_size
 
     def _check_parents(self, key: str) -> None:
-        if key and key not in self._inside:
+        if key and key not in self._checked_parents:
             self._check_parents(os.path.dirname(key))
             if os.path.islink(self._path(key)):
                 self._resolve(self._path(key))
-            self._inside.add(key)
+            self._checked_parents.add(key)
 
     def _resolve(self, link: str) -> str:
         target = os.path.realpath(link)
@@ -111,7 +114,7 @@ class LocalFolder(Folder):
                 raise Damaged(f"has {size:,} bytes, and the limit is {limit:,}")
             return file.read(size)
 
-    def read_into(self, key: str, offset: int, buffers: Sequence[Any], total: int | None) -> None:
+    def read_into(self, key: str, offset: int, buffers: Buffers, total: int | None) -> None:
         try:
             fd, size = self._open(key)
         except (FileNotFoundError, NotADirectoryError):
@@ -121,7 +124,7 @@ class LocalFolder(Folder):
                 raise Damaged(f"has {size:,} bytes where {total:,} were saved")
             left = sum(map(len, buffers))
             while left:
-                got = os.preadv(fd, buffers, offset) if offset < size else 0
+                got = os.preadv(fd, buffers, offset) if offset < size else 0  # type: ignore[arg-type]
                 if not got:
                     raise Damaged("is cut short")
                 left, offset = left - got, offset + got
@@ -143,7 +146,7 @@ class LocalFolder(Folder):
         finally:
             os.close(fd)
 
-    def _driver(self) -> Any:
+    def _driver(self) -> "KvStore":
         with self._lock:
             # Nothing is visible before the commit, so files need no lock and no rename.
             self._store = self._store or open_driver(
@@ -154,8 +157,8 @@ class LocalFolder(Folder):
         return self._store
 
     def write(self, key: str, data: bytes | Array) -> None:
-        self._unsynced.expect()
-        if _MISREAD.search(self.root):
+        self._unsynced.before_write()
+        if _UNSAFE_FOR_TENSORSTORE.search(self.root):
             os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
             Path(self._path(key)).write_bytes(data)  # type: ignore[arg-type]
         else:
@@ -178,9 +181,9 @@ class LocalFolder(Folder):
             with suppress(OSError):  # opening a folder makes an NFS client ask the server again
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
-    def stage(self, scratch: str, data: bytes) -> None:
+    def prepare_swap(self, scratch: str, data: bytes) -> None:
         self.write(scratch, data)
-        self._unsynced = Unsynced(self.root)  # its entry in the folder need not last
+        self._unsynced = Unsynced(self.root)  # its directory entry need not be durable
         fsync(self._path(scratch))
 
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
@@ -196,12 +199,12 @@ class LocalFolder(Folder):
             with suppress(FileNotFoundError):
                 os.unlink(self._path(key))
                 top |= "/" not in key
-        if top:  # the order of the manifest's and the marks' removal matters; the rest's does not
+        if top:  # only the manifest and the markers must disappear in order
             fsync(self.root)
 
     def prune(self, name: str = "") -> None:
         if not name:
-            empty = self._made or [self.root]
+            empty = self._created_folders or [self.root]
         elif os.path.islink(self._path(name)):
             empty = []
         else:
@@ -210,24 +213,24 @@ class LocalFolder(Folder):
             with suppress(OSError):
                 os.rmdir(path)
 
-    def mark(self, key: str) -> None:
+    def create_marker(self, key: str) -> None:
         path = self.root
         while not os.path.isdir(path):
-            self._made.append(path)
+            self._created_folders.append(path)
             path = os.path.dirname(path)
         os.makedirs(self.root, exist_ok=True)
-        fd = _marks[self._path(key)] = os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666)
+        fd = _locked[self._path(key)] = os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666)
         with suppress(OSError):  # some cluster file systems have no locks
             fcntl.lockf(fd, fcntl.LOCK_EX)
-        for folder in (self.root, *map(os.path.dirname, self._made)):
+        for folder in (self.root, *map(os.path.dirname, self._created_folders)):
             fsync(folder)
 
-    def release(self, key: str) -> None:
-        if (fd := _marks.pop(self._path(key), None)) is not None:
+    def unlock_marker(self, key: str) -> None:
+        if (fd := _locked.pop(self._path(key), None)) is not None:
             os.close(fd)
 
-    def holder(self, key: str) -> Literal["alive", "dead", "unknown"]:
-        if self._path(key) in _marks:
+    def marker_owner(self, key: str) -> Owner:
+        if self._path(key) in _locked:
             return "alive"
         try:
             with open(os.open(self._path(key), _READ), "rb") as file:
@@ -241,10 +244,10 @@ class LocalFolder(Folder):
         return "dead"
 
 
-def _after(buffers: Sequence[Any], count: int) -> list[Any]:
-    """What is left to fill of `buffers` after `count` bytes."""
+def _after(buffers: Buffers, count: int) -> Buffers:
+    """Return what is left to fill of `buffers` after `count` bytes."""
     for i, buffer in enumerate(buffers):
         if count < len(buffer):
-            return [memoryview(buffer)[count:], *buffers[i + 1 :]]
+            return [memoryview(buffer)[count:], *buffers[i + 1 :]]  # type: ignore[arg-type]
         count -= len(buffer)
     return []

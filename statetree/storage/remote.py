@@ -2,10 +2,10 @@
 
 import configparser
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from ..arrays.jobs import Job, run_jobs
 from ..arrays.source import Array
 from ..errors import Damaged
 from .drivers import OutOfRange, Unsupported, open_driver, put, wait
-from .folder import Folder
+from .folder import Buffers, Folder
+
+if TYPE_CHECKING:
+    from tensorstore import KvStore
 
 _RETRIES = 10  # with the delays below, a request is given up after some 40 seconds
 _DELAYS = {"initial_delay": "100ms", "max_delay": "8s"}
@@ -22,9 +25,9 @@ _STALL = "60"  # seconds after which a silent connection is dropped, and its req
 
 class RemoteFolder(Folder):
     threads = 32
-    read_copies = 3  # tensorstore's, Python's, and what malloc keeps of them
+    read_copies = 3  # tensorstore's copy, Python's copy, and what malloc keeps of the two
 
-    def __init__(self, scheme: str, bucket: str, path: str, root: Any = None) -> None:
+    def __init__(self, scheme: str, bucket: str, path: str, root: "KvStore | None" = None) -> None:
         parts = path.rstrip("/").split("/") if path.rstrip("/") else []
         self.url = self.address = "/".join([f"{scheme}://{bucket}", *parts])
         if {"", ".", ".."} & set(parts):
@@ -35,7 +38,7 @@ class RemoteFolder(Folder):
         self._prefix = "".join(part + "/" for part in parts)
         self._root = root or open_driver(*_driver(scheme, bucket), self.url)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RemoteFolder, (*self._place, self._prefix)
 
     def child(self, name: str) -> "RemoteFolder":
@@ -56,13 +59,13 @@ class RemoteFolder(Folder):
     def keys(self, name: str) -> list[str]:
         return self._list(name + "/")
 
-    def _get(self, key: str, span: slice | None = None) -> Any:
+    def _get(self, key: str, span: slice | None = None) -> "KvStore.ReadResult":
         return wait(
             lambda: self._root.read(self._prefix + key, byte_range=span), f"read {self.url}/{key}"
         )
 
     def read(self, key: str, limit: int) -> bytes | None:
-        # tensorstore tells no object's size, so ask for the first byte that it must not have.
+        # tensorstore does not report an object's size, so ask for the first byte past the limit.
         with suppress(OutOfRange):
             if self._get(key, slice(limit, limit + 1)).state == "missing":
                 return None
@@ -70,10 +73,11 @@ class RemoteFolder(Folder):
         found = self._get(key)
         return None if found.state == "missing" else found.value
 
-    def read_into(self, key: str, offset: int, buffers: Sequence[Any], total: int | None) -> None:
+    def read_into(self, key: str, offset: int, buffers: Buffers, total: int | None) -> None:
         data = self.lend(key, offset, sum(map(len, buffers)), total, True).data
         for buffer in buffers:
-            memoryview(buffer)[:], data = data[: len(buffer)], data[len(buffer) :]
+            memoryview(buffer)[:] = data[: len(buffer)]  # type: ignore[arg-type]
+            data = data[len(buffer) :]
 
     def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array:
         try:
@@ -95,7 +99,7 @@ class RemoteFolder(Folder):
         return None if found.state == "missing" else found.stamp.generation
 
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
-        # Looking first is all the guard there is where a store ignores or lacks conditions.
+        # This check is the only guard on a store that ignores or lacks conditional writes.
         now = self._get(key, slice(0, 0))
         if version != (None if now.state == "missing" else now.stamp.generation):
             return False
@@ -107,7 +111,7 @@ class RemoteFolder(Folder):
         except Unsupported:
             self.write(key, data)
             return True
-        # A write whose answer was lost is tried again, and then fails on its own first try.
+        # If a response is lost, the retry finds our own first write and fails its condition.
         return bool(stamp.generation) or self._get(key).value == data
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -116,12 +120,12 @@ class RemoteFolder(Folder):
 
         run_jobs(Job(0, partial(delete, key), self.threads) for key in keys)
 
-    def mark(self, key: str) -> None:
+    def create_marker(self, key: str) -> None:
         self.write(key, b"")
 
 
-def _driver(scheme: str, bucket: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """tensorstore's spec and context. They come from the environment, never from a checkpoint."""
+def _driver(scheme: str, bucket: str) -> tuple[dict[str, object], dict[str, object]]:
+    """Build tensorstore's spec and context from the environment, never from a checkpoint."""
     # tensorstore has no option for this, and by default waits for ever.
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", _STALL)
     if scheme == "gs":
@@ -132,14 +136,14 @@ def _driver(scheme: str, bucket: str) -> tuple[dict[str, Any], dict[str, Any]]:
     def setting(name: str, *variables: str) -> str | None:
         return next(filter(None, map(os.environ.get, variables)), profile.get(name))
 
-    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "use_conditional_write": True}
+    spec: dict[str, object] = {"driver": "s3", "bucket": bucket, "use_conditional_write": True}
     if endpoint := setting("endpoint_url", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
         spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": "us-east-1"}
     if region := setting("region", "AWS_REGION", "AWS_DEFAULT_REGION"):
         spec["aws_region"] = region
     attempts = setting("max_attempts", "AWS_MAX_ATTEMPTS") or ""
     retries = {"max_retries": max(1, int(attempts) - 1) if attempts.isdecimal() else _RETRIES}
-    context: dict[str, Any] = {"s3_request_retries": retries | _DELAYS}
+    context: dict[str, object] = {"s3_request_retries": retries | _DELAYS}
     if os.environ.get("AWS_ACCESS_KEY_ID"):
         # The default chain would pick these too, after logging errors about absent files.
         context["aws_credentials"] = {"type": "environment"}
@@ -147,7 +151,7 @@ def _driver(scheme: str, bucket: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _aws_profile() -> dict[str, str]:
-    """The chosen profile of AWS's config file, from which tensorstore takes only credentials."""
+    """Read the chosen profile of AWS's config file. tensorstore takes only credentials from it."""
     name = os.environ.get("AWS_PROFILE") or "default"
     config = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error, UnicodeError):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import statetree as st
-from statetree.run import keeper, steps
+from statetree.run import retention, steps
 from statetree.storage import commit
 from statetree.storage.local import LocalFolder
 from tests.faults import before, file_size_limit, flip_a_bit, writes_held
@@ -337,7 +337,7 @@ def test_on_s3_a_new_writer_takes_over_and_the_old_one_is_refused(s3, s3_url):  
     with before(commit.Claim, "commit", lambda: 1 / 0), mock.patch.object(commit.Claim, "abandon"):
         with pytest.raises(ZeroDivisionError):
             old.save(2, state(2))  # as if it had died there
-    keeper._leases.clear()  # as in another process
+    retention._locks.clear()  # as in another process
     with st.Run(s3_url, keep=1) as new:
         new.save(3, state(3))
         with pytest.raises(FileExistsError, match="Another job is writing"):

@@ -51,7 +51,7 @@ def test_a_failure_in_any_phase_of_a_save_is_raised_on_all_ranks(rank, folder):
         (Hooked, "state_dict", [0, 2]),
         (planning, "merge", [0]),
         (planning, "writes", [0, 1]),
-        (LocalFolder, "mark", [0]),
+        (LocalFolder, "create_marker", [0]),
         (commit, "sees", [2]),
         (LocalFolder, "write", [0, 1]),
         (LocalFolder, "sync", [0, 2]),
@@ -195,6 +195,21 @@ def test_the_timeout_counts_seconds_without_progress(rank, folder):
 
 
 @three_ranks
+def test_a_failure_between_a_gather_and_its_broadcast_is_raised_on_all_ranks(rank, folder):
+    for culprit in (0, 2):
+        with (
+            pytest.raises(OSError, match=f"On rank {culprit}: the disk is on fire"),
+            Call(find_world(), "work", timeout=60) as call,
+        ):
+            assert call.broadcast(rank + 5) == 5
+            assert call.gather([rank]) == (None if rank else [[0], [1], [2]])
+            if rank == culprit:
+                break_down()
+            call.broadcast()
+            call.barrier()
+
+
+@three_ranks
 def test_a_failure_is_raised_on_the_others_while_one_rank_is_stuck(rank, folder):
     with (
         mock.patch.object(heartbeat, "DEAD", 2.0),
@@ -265,7 +280,7 @@ def test_a_save_logs_one_line_and_draws_its_bar_on_rank_0_only(rank, folder):
         (2, LocalFolder, "sync", "Rank 2 gave no sign of life"),
         (0, LocalFolder, "sync", "usually rank 0, has ended"),
     ],
-    ids=["describing", "writing", "leader"],
+    ids=["describing", "writing", "rank 0"],
 )
 def test_the_death_of_a_rank_is_an_error_on_the_others(path, victim, owner, name, said):
     def work(rank):
@@ -297,7 +312,7 @@ def test_a_store_that_outlives_its_ranks_serves_the_next_ones(path):
         threading.Timer(1, die).start()
         st.save(tree(rank), path)
 
-    def the_leader_dies(rank):
+    def rank_0_dies(rank):
         join(rank)
         heartbeat.DEAD = 2.5
         time.sleep(0.3 * (rank == 0))  # so the others first find the call of the last attempt
@@ -313,7 +328,7 @@ def test_a_store_that_outlives_its_ranks_serves_the_next_ones(path):
 
     options = {"group": False, "may_die": True, "timeout": 100}
     assert on_ranks(3, all_die_while_the_call_is_open, **options) == [Died] * 3
-    assert on_ranks(3, the_leader_dies, **options) == [Died, None, None]
+    assert on_ranks(3, rank_0_dies, **options) == [Died, None, None]
     assert on_ranks(3, all_goes_well, **options) == [None] * 3
 
 

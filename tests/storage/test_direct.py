@@ -12,8 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import statetree as st
-from statetree.storage import disk as direct
-from statetree.storage import disk as linux
+from statetree.storage import disk
 from tests.ranks import on_ranks
 from tests.s3 import unavailable
 
@@ -22,14 +21,16 @@ LAYOUTS = ("directory", "packed")
 
 @pytest.fixture(autouse=True)
 def plain_disk(tmp_path):
-    if not linux.is_plain_disk(tmp_path.stat().st_dev):
+    if not disk.is_plain_disk(tmp_path.stat().st_dev):
         pytest.skip("direct reads are used only on ext4 and XFS")
     if not shutil.which("fincore"):
         unavailable("fincore, of util-linux, is not installed")
 
 
 def large_files(path):
-    return sorted(f for f in path.rglob("*") if f.is_file() and f.stat().st_size > direct.LEAST)
+    return sorted(
+        f for f in path.rglob("*") if f.is_file() and f.stat().st_size > disk.LEAST_DIRECT
+    )
 
 
 def evict(path):
@@ -92,7 +93,7 @@ def test_other_reads_fill_the_cache(tmp_path, how):
 def test_what_is_cached_is_not_read_from_the_disk(tmp_path, monkeypatch):
     tree = sample()
     st.save(tree, tmp_path / "c")
-    monkeypatch.setattr(direct, "_buffer", None)
+    monkeypatch.setattr(disk, "_buffer", None)
     np.testing.assert_equal(st.restore(st.tree.map(np.zeros_like, tree), tmp_path / "c"), tree)
 
 
@@ -100,7 +101,7 @@ def test_a_disk_that_refuses_direct_reads_is_read_as_usual(tmp_path, monkeypatch
     tree = sample()
     st.save(tree, tmp_path / "c")
     evict(tmp_path)
-    monkeypatch.setattr(direct, "_ALIGN", 1)  # to which the kernel says EINVAL
+    monkeypatch.setattr(disk, "_ALIGN", 1)  # to which the kernel says EINVAL
     np.testing.assert_equal(st.restore(st.tree.map(np.zeros_like, tree), tmp_path / "c"), tree)
     assert cached(tmp_path) > 0.9
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import statetree as st
-from statetree.format import manifest
+from statetree.storage import commit
 from statetree.storage.commit import Claim
 from statetree.storage.folder import locate
 from tests.ranks import on_ranks
@@ -235,7 +235,7 @@ def test_other_objects_are_refused_and_neighbours_are_left_alone(s3, s3_url):
 
 
 def test_a_manifest_past_the_limit_is_not_downloaded(s3, s3_url, proxy, monkeypatch):
-    monkeypatch.setattr(manifest, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(commit, "MAX_BYTES", 100_000)
     s3.put(f"{s3_url}/statetree.json", bytes(100_001))
     with pytest.raises(st.CorruptError, match="limit"):
         st.open(s3_url)
@@ -259,7 +259,7 @@ def test_a_profile_gives_credentials_region_and_endpoint(s3, s3_url, proxy, tmp_
     }
     # The spec is checked first, so that a fault here cannot send a request anywhere else.
     code = (
-        "import statetree as st; from statetree.store.remote import _driver\n"
+        "import statetree as st; from statetree.storage.remote import _driver\n"
         f"assert _driver('s3', 'bucket')[0]['endpoint'] == {proxy.endpoint!r}\n"
         f"print(st.open({s3_url!r})['seed'])"
     )

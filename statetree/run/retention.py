@@ -1,4 +1,4 @@
-"""The leader's care of a run folder: its one writer, the order of commits, and what is kept."""
+"""Rank 0's work on a run folder: the writer's lock, the order of commits, and retention."""
 
 import logging
 import math
@@ -9,36 +9,38 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import StateTreeError
 from ..format.manifest import MANIFEST
 from ..storage import commit
 from ..storage.folder import Folder
 from ..storage.local import LocalFolder
-from .steps import Known, Step, numbers_in, scan
+from .steps import Step, StepCache, scan, step_numbers
 
 log = logging.getLogger("statetree")
 
-_WRITER = ".writer-"
+_MARKER_PREFIX = ".writer-"
+Best = Literal["min", "max"] | None
 
 
 @dataclass(frozen=True)
 class Retention:
     last: int | None = None
     every: int | None = None
-    best: str | None = None
+    best: Best = None
 
     def pick_best(self, steps: Sequence[Step]) -> Step | None:
-        """Of equals, the one that got there first."""
+        """Return the step with the best metric. In a tie, the earlier one wins."""
         scored = [step for step in steps if step.metric is not None]
         sign = -1 if self.best == "max" else 1
         return min(scored, key=lambda step: sign * (step.metric or 0), default=None)
 
-    def spare(self, whole: Sequence[Step], damaged: Sequence[Step], saves: int) -> list[Step]:
-        """The steps that may go. `whole` is in the order of commits, the last `saves` by this job.
+    def expired(self, whole: Sequence[Step], damaged: Sequence[Step], saves: int) -> list[Step]:
+        """Return the steps to delete. `whole` is in commit order; the last `saves` are ours.
 
-        A damaged step takes no place, and its age is unknown: it goes once this job's own
-        checkpoints fill them all.
+        A damaged step does not count towards `last`. Its age is unknown, so it is deleted only once
+        this job's own checkpoints fill all the places.
         """
         if self.last is None:
             return []
@@ -47,44 +49,44 @@ class Retention:
         return [s for s in old if s is not best and not (self.every and s.number % self.every == 0)]
 
 
-class Lease:
-    """A process's mark in a run folder, locked where files can be.
+class WriterLock:
+    """A marker file that says which process writes to a run folder, locked where files can be.
 
-    A job that finds a locked mark is refused. A mark whose job may be dead is taken over, and if
-    that job lives after all, it is the one that is refused.
+    A job that finds a locked marker is refused. A marker whose job may be dead is taken over, and
+    if that job turns out to be alive, it is refused at its next save.
     """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._mark = folder, _WRITER + secrets.token_hex(8)
-        self._taken = False
-        weakref.finalize(self, folder.release, self._mark)
+        self._folder, self._marker = folder, _MARKER_PREFIX + secrets.token_hex(8)
+        self._held = False
+        weakref.finalize(self, folder.unlock_marker, self._marker)
 
-    def hold(self) -> None:
+    def acquire(self) -> None:
         """Raise FileExistsError unless this process is the folder's writer."""
         folder = self._folder
-        if self._taken and folder.version(self._mark) is not None:
+        if self._held and folder.version(self._marker) is not None:
             return
-        if self._taken and self._rivals():
-            raise self._refusal()
-        folder.release(self._mark)
-        folder.mark(self._mark)
-        rivals = self._rivals()
-        if any(folder.holder(mark) == "alive" for mark in rivals):
-            self.end()
-            raise self._refusal()
-        folder.delete(rivals)
-        self._taken = True
+        if self._held and self._other_markers():
+            raise self._conflict()
+        folder.unlock_marker(self._marker)
+        folder.create_marker(self._marker)
+        others = self._other_markers()
+        if any(folder.marker_owner(marker) == "alive" for marker in others):
+            self.release()
+            raise self._conflict()
+        folder.delete(others)
+        self._held = True
 
-    def end(self) -> None:
-        self._taken = False
-        self._folder.release(self._mark)
-        self._folder.delete([self._mark])
+    def release(self) -> None:
+        self._held = False
+        self._folder.unlock_marker(self._marker)
+        self._folder.delete([self._marker])
 
-    def _rivals(self) -> list[str]:
+    def _other_markers(self) -> list[str]:
         names = self._folder.names() or ()
-        return [name for name in names if name.startswith(_WRITER) and name != self._mark]
+        return [name for name in names if name.startswith(_MARKER_PREFIX) and name != self._marker]
 
-    def _refusal(self) -> FileExistsError:
+    def _conflict(self) -> FileExistsError:
         return FileExistsError(
             f"Another job is writing to the run {self._folder}. A run takes one writing job: stop "
             "the other, or use another folder. If the processes are ranks of one job, initialize "
@@ -92,34 +94,34 @@ class Lease:
         )
 
 
-# The runs of one process are one job, so they share a lease.
-_leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_leases.clear)
+# The runs of one process are one job, so they share a lock.
+_locks: weakref.WeakValueDictionary[str, WriterLock] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
 
 
-class Keeper:
-    """Takes the folder for this job, or raises FileExistsError."""
+class RunWriter:
+    """Locks the folder for this job, or raises FileExistsError, and deletes its old steps."""
 
     def __init__(self, folder: Folder, retention: Retention, damaged: set[str]) -> None:
         if folder.version(MANIFEST) is not None:
             raise FileExistsError(f"{folder} is a checkpoint; a run is a folder of checkpoints.")
         self._folder, self._retention, self._damaged = folder, retention, damaged
-        self._known: Known = {}
+        self._cache: StepCache = {}
         self._swept: set[int] = set()
         self._saves = 0
-        self.lease = _leases.setdefault(folder.address, Lease(folder))
-        self.lease.hold()
-        self._numbers = numbers_in(folder)
+        self.lock = _locks.setdefault(folder.address, WriterLock(folder))
+        self.lock.acquire()
+        self._numbers = step_numbers(folder)
 
     def _steps(self) -> list[Step]:
         # Listing a bucket's folder lists every object of every step, so that is done just once.
         if isinstance(self._folder, LocalFolder):
-            self._numbers = numbers_in(self._folder)
-        return scan(self._folder, self._numbers, self._known)
+            self._numbers = step_numbers(self._folder)
+        return scan(self._folder, self._numbers, self._cache)
 
-    def prepare(self, number: int, progress: Callable[[], None]) -> float:
-        """Clear what dead saves left, which may be filling the disk, and give the next order."""
-        self.lease.hold()
+    def before_save(self, number: int, progress: Callable[[], None]) -> float:
+        """Delete what dead saves left, which may be filling the disk. Returns the next `order`."""
+        self.lock.acquire()
         steps = self._steps()
         for step in steps:
             if step.state == "unfinished":
@@ -130,26 +132,26 @@ class Keeper:
         self._numbers.add(number)
         return max(time.time(), math.nextafter(steps[-1].order if steps else 0, math.inf))
 
-    def tidy(self, number: int, progress: Callable[[], None]) -> None:
+    def after_commit(self, number: int, progress: Callable[[], None]) -> None:
         """After the commit of the step `number`, remove the checkpoints that are not kept."""
         self._saves += 1
         self._swept.add(number)
         if self._retention.last is None:
             return
         try:
-            self.lease.hold()
+            self.lock.acquire()
             steps = [s for s in self._steps() if s.state != "unfinished"]
         except (OSError, StateTreeError) as error:
             log.warning("Could not remove the old checkpoints of %s: %s", self._folder, error)
             return
         whole = [s for s in steps if s.state == "whole" and s.id not in self._damaged]
         damaged = [s for s in steps if s.state != "whole" or s.id in self._damaged]
-        for step in self._retention.spare(whole, damaged, self._saves):
+        for step in self._retention.expired(whole, damaged, self._saves):
             if step.number != number:
                 self._remove(step, progress)
 
     def _child(self, step: Step) -> Folder | None:
-        """The step's folder, unless it is a link to a checkpoint that lives elsewhere."""
+        """Return the step's folder, unless it is a link to a checkpoint that lives elsewhere."""
         child = self._folder.child(str(step.number))
         return child if child.address == f"{self._folder.address}/{step.number}" else None
 
@@ -166,5 +168,5 @@ class Keeper:
     def _sweep(self, step: Step, progress: Callable[[], None]) -> None:
         self._swept.add(step.number)
         with suppress(OSError):
-            if (child := self._child(step)) and commit.marks(child.names() or ()):
+            if (child := self._child(step)) and commit.find_markers(child.names() or ()):
                 commit.Claim(child, True, progress).sweep()

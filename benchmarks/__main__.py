@@ -1,4 +1,4 @@
-"""Runs benchmarks and writes their tables into docs/performance.md."""
+"""Runs benchmarks and prints their tables. The speed-* ones also update docs/performance.md."""
 
 import argparse
 import fnmatch
@@ -7,10 +7,13 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 
-from . import convert, inspection, layouts, report, reshard, round_trip, scale, training
+from . import convert, inspection, layouts, report, reshard, round_trip, scale, speed, wrappers
 from .states import WORK
 
 BENCHMARKS: dict[str, Callable[[str, int], str]] = {
+    "speed-gpt2": speed.gpt2,
+    "speed-small": speed.small,
+    "speed-training": speed.training,
     **{
         f"{work}-{ranks}-{place}": partial(round_trip.run, work, ranks, place)
         for place in ("disk", "s3")
@@ -21,8 +24,7 @@ BENCHMARKS: dict[str, Callable[[str, int], str]] = {
     "reshard-4-1": partial(reshard.other_ranks, 4, 1, 0),
     "reshard-columns": partial(reshard.other_ranks, 2, 2, 1),
     "ten-rows": reshard.ten_rows,
-    "wrappers": training.wrappers,
-    "background": training.background,
+    "wrappers": wrappers.run,
     "inspection": inspection.run,
     "convert": convert.run,
     "layouts": layouts.small_leaves,
@@ -48,7 +50,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             text = BENCHMARKS[name](os.path.abspath(folder), options.repeats)
         print(f"{name}\n{text}", flush=True)
-        if not options.dry:
+        if name in shown and not options.dry:
             report.publish(name, text)
 
 

@@ -94,13 +94,13 @@ def measure(folder: str, size: int = 10 * ALLOWED) -> list[tuple[str, float, int
 
 def run(folder: str, repeats: int = 1, size: int = 10 * ALLOWED) -> str:
     """The table. Each step runs once, whatever `repeats` says: it is the memory that counts."""
-    from .report import mib, table, verdict  # imports torch, which the steps must not
+    from .report import mib, missed_targets, table  # imports torch, which the steps must not
 
     rows = measure(folder, size)
     title = f"{mib(size)} MiB in leaves of {mib(LEAF)} MiB"
     cells = ([name, f"{seconds:.1f}", mib(peak)] for name, seconds, peak in rows)
     targets = ((f"{name} under {mib(ALLOWED)} MiB", peak < ALLOWED) for name, _, peak in rows[:-1])
-    return table([title, "Seconds", "Peak MiB of the process"], cells) + verdict(targets)
+    return table([title, "Seconds", "Peak MiB of the process"], cells) + missed_targets(targets)
 
 
 if __name__ == "__main__":

@@ -57,4 +57,4 @@ def run(folder: str, repeats: int) -> str:
         rows.append([name, f"{seconds:.2f}"])
         targets.append((f"{name} in {limit} s", seconds < limit))
     processes = report.table(["A new process, start to end", "Seconds"], rows)
-    return f"{report.comparison(found)}\n{processes}{report.verdict(targets)}"
+    return f"{report.comparison(found)}\n{processes}{report.missed_targets(targets)}"

@@ -16,7 +16,10 @@ from .states import WORK, State, buffers, build, local
 
 
 def _ocdbt(state: State) -> peers.Peer:
-    """OCDBT at its best: the bare bytes in one transaction, with no tree, plan or checksum."""
+    """OCDBT at its best: the bare bytes in one transaction, with no tree, plan or checksum.
+
+    It is a lower bound, because those take most of the packed layout's time.
+    """
     import tensorstore
 
     parts = dict(zip(state, buffers([local(tensor) for tensor in state.values()]), strict=True))

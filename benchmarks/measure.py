@@ -50,13 +50,20 @@ def sample(work: Callable[[], object]) -> Sample:
     return Sample(max(seconds), max(memory), sum(reads))
 
 
-def interleave(trials: Mapping[str, Trial], repeats: int) -> Samples:
-    """Run the contenders in turn, starting each round with the next one."""
+def interleave(
+    trials: Mapping[str, Trial], repeats: int, limits: Mapping[str, int] | None = None
+) -> Samples:
+    """Run the contenders in turn, starting each round with the next one.
+
+    `limits` gives slow contenders fewer rounds.
+    """
     names = list(trials)
     found: Samples = {name: {} for name in names}
     for turn in range(repeats):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
+            if turn >= (limits or {}).get(name, repeats):
+                continue
             for phase, result in trials[name]().items():
                 found[name].setdefault(phase, []).append(result)
     return found

@@ -7,6 +7,7 @@ from pathlib import Path
 from .measure import Sample, Samples, median
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
+README = PAGE.parent.parent / "README.md"
 OURS = "statetree"
 
 Target = tuple[str, bool]  # what was aimed at, and whether it was reached
@@ -51,34 +52,56 @@ def comparison(found: Samples) -> str:
     return table([head[i] for i in used], ([row[i] for i in used] for row in rows))
 
 
-def verdict(targets: Iterable[Target]) -> str:
+def missed_targets(targets: Iterable[Target]) -> str:
     missed = [text for text, met in targets if not met]
     return f"\n**Missed:** {'; '.join(missed)}.\n" if missed else "\nAll targets met.\n"
 
 
+def best_dcp(found: Samples, phase: str) -> str:
+    names = [name for name in found if name.startswith("DCP") and phase in found[name]]
+    return min(names, key=lambda name: median(found[name][phase]))
+
+
+def headline(title: str, found: Samples, rows: Mapping[str, str], targets: list[Target]) -> str:
+    """A table with a row for each phase: statetree, DCP's best setting, and the baseline."""
+    lines = []
+    for label, phase in rows.items():
+        dcp = best_dcp(found, phase)
+        (base,) = (n for n in found if phase in found[n] and not n.startswith((OURS, "DCP")))
+        ours, theirs, least = (_cell(x, x) for x in (found[n][phase] for n in (OURS, dcp, base)))
+        setting = dcp.partition(", ")[2] or "default"
+        speed_up = f"{ratio(found, phase, dcp):.2f}×"
+        lines.append([label, ours, f"{theirs} ({setting})", speed_up, f"{least} ({base})"])
+    head = [title, OURS, "DCP at its best", "Speed-up", "Baseline"]
+    return table(head, lines) + missed_targets(targets)
+
+
 def publish(name: str, text: str) -> None:
-    """Put `text` between the page's two marks for `name`, or after its end if it has none."""
-    page, block = PAGE.read_text(), f"<!-- {name} -->\n{text}<!-- end -->\n"
-    page, count = re.subn(
-        rf"(?s)<!-- {re.escape(name)} -->\n.*?<!-- end -->\n", lambda _: block, page
-    )
-    PAGE.write_text(page if count else f"{page}\n{block}")
+    """Replace the page's block for `name`, and bring the chart and the README up to date."""
+    block = rf"(?s)(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)"
+    PAGE.write_text(re.sub(block, lambda _: text, PAGE.read_text()))
+    blocks = "".join(re.findall(r"(?s)<!-- speed-.*?<!-- end -->", PAGE.read_text()))
+    rows = re.findall(r"(?m)^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)× \|", blocks)
+    speed_ups = {label: float(times) for label, times in rows}
+    readme = README.read_text()
+    for label, times in speed_ups.items():
+        row = rf"(?m)^\| {re.escape(label)} \|.*"
+        readme = re.sub(row, f"| {label} | {times:.1f}× |", readme)
+    README.write_text(readme)
+    _chart(speed_ups)
 
 
-def chart(found: Samples, title: str, phases: Mapping[str, str]) -> None:
+def _chart(speed_ups: Mapping[str, float]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.1), layout="constrained")
-    colors = ["#1f6feb" if name.startswith(OURS) else "#9aa4af" for name in found]
-    for axes, (phase, label) in zip(
-        figure.subplots(1, len(phases), sharey=True), phases.items(), strict=True
-    ):
-        bars = axes.barh(list(found), [ratio(found, phase, name) for name in found], color=colors)
-        axes.bar_label(bars, fmt="%.2f×", padding=3)
-        axes.set(title=label, xticks=[], xmargin=0.22)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure = Figure(figsize=(9, 0.6 + 0.28 * len(speed_ups)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(speed_ups), list(speed_ups.values()), color="#1f6feb")
+    axes.bar_label(bars, fmt="%.2f×", padding=3)
+    axes.axvline(1, color="#9aa4af", linestyle="--")
+    axes.set(xticks=[], xmargin=0.1, xlabel="Speed-up over DCP at its best (dashed line)")
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.invert_yaxis()
-    figure.supxlabel(f"{title}: time as a multiple of statetree's. Shorter is faster.", size=10)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None})

@@ -1,4 +1,4 @@
-"""Reading under another sharding than was saved: other rank counts, and ten rows."""
+"""Reading under another sharding than was saved: other world sizes, and ten rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -56,7 +56,7 @@ def other_ranks(before: int, after: int, axis: int, folder: str, repeats: int) -
         read = measure.median(found[OURS]["Warm"], "read")
         targets.append(("reading at most 1.15× the checkpoint", read <= 1.15 * size))
     title = f"Rows on {before} ranks to {'columns' if axis else 'rows'} on {after}"
-    return f"**{title}**\n\n{report.comparison(found)}{report.verdict(targets)}"
+    return f"**{title}**\n\n{report.comparison(found)}{report.missed_targets(targets)}"
 
 
 class _TenRows(dcp.DefaultLoadPlanner):
@@ -91,4 +91,4 @@ def ten_rows(folder: str, repeats: int) -> str:
     found = on_ranks(1, _rows, table, folder, repeats)[0]
     targets = [(f"{p.lower()} 20× as fast", ratio(found, p, "DCP") >= 20) for p in found[OURS]]
     targets.append(("under 5 MB read", measure.median(found[OURS]["Warm"], "read") < 5e6))
-    return report.comparison(found) + report.verdict(targets)
+    return report.comparison(found) + report.missed_targets(targets)

@@ -1,10 +1,16 @@
-"""Save and restore under one sharding: every library on one state, rank count and storage."""
+"""Save and restore under one sharding: every library on one state, world size and storage.
+
+"S3" is SeaweedFS on loopback, behind a proxy that adds 20 ms to each request. The server takes
+about half of the two cores' time, and it gzips some of DCP's objects, which costs DCP about a
+tenth. DCP goes through s3fs; the other peers are not set up for S3.
+"""
 
 import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import torch
@@ -38,7 +44,7 @@ def checked_restore(restore: Callable[[], object], tensors: list[torch.Tensor]) 
 
 
 def trial(
-    peer: Peer, tensors: list[torch.Tensor], root: str, warm: bool = True
+    peer: Peer, tensors: list[torch.Tensor], root: str, warm: bool = True, cold: bool = True
 ) -> dict[str, Sample]:
     names = [secrets.token_hex(4)]
     dist.broadcast_object_list(names)
@@ -56,26 +62,34 @@ def trial(
     else:
         if warm:
             found["Restore, warm"] = restore()
-        measure.evict(path)
-        found["Restore, cold"] = restore()
+        if cold:
+            measure.evict(path)
+            found["Restore, cold"] = restore()
     measure.remove(path)
     return found
 
 
 def _contenders(work: str, ranks: int, place: str) -> list[str]:
     left_out = {"Orbax"} if ranks > 1 else set()
+    left_out |= {name for name in ("Orbax", "TorchSnapshot") if not find_spec(name.lower())}
     if work in ("small", "large", "prime"):  # `auto` packs the first; the others have large files
         left_out.add(PACKED)
     if (work, place) == ("large", "s3"):  # it would add six minutes to each round
         left_out.add(DCPS[1])
+    # At 15 GB there is no room for the other peers, whose extra memory is as large as the state.
     names = [OURS, PACKED, "raw", *DCPS] if place == "s3" or work == "large" else PEERS
     return [name for name in names if name not in left_out]
 
 
-def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) -> Samples:
+def warm_up(names: list[str], root: str) -> None:
+    """Keep imports and first connections out of the measurements."""
     tiny = build({"w": (8, 8)})
-    for name in names:  # imports and first connections are not measured
+    for name in names:
         trial(PEERS[name](tiny), [local(tiny["w"])], root)
+
+
+def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) -> Samples:
+    warm_up(names, root)
     state = build(WORK[work]())
     tensors = [local(tensor) for tensor in state.values()]
     warm = work != "large"  # the state and its files do not fit in memory together
@@ -117,6 +131,6 @@ def run(work: str, ranks: int, place: str, folder: str, repeats: int) -> str:
         names = _contenders(work, ranks, place)
         found = on_ranks(ranks, _on_rank, work, names, folder, repeats, timeout=7200)[0]
     title = f"{TITLES[work]}, {ranks} rank{'s' * (ranks > 1)}, {'S3' if place == 's3' else place}"
-    if (work, ranks, place) == ("gpt2", 2, "disk"):
-        report.chart(found, title, {phase: phase for phase in found[OURS]})
-    return f"**{title}**\n\n{report.comparison(found)}{report.verdict(_targets(found, work))}"
+    return (
+        f"**{title}**\n\n{report.comparison(found)}{report.missed_targets(_targets(found, work))}"
+    )

@@ -1,6 +1,7 @@
 """The real planner on the shapes of a 70-billion-parameter Llama with Adam, at thousands of ranks.
 
 No data is moved. Sixteen ranks describe their trees, and their messages stand for the others'.
+Time and memory are the larger of the first and the last rank's.
 """
 
 import json
@@ -196,4 +197,4 @@ def run(folder: str, repeats: int) -> str:
         targets += [
             (f"{name}: {what}", x <= limits[what]) for what, x in zip(limits, found, strict=True)
         ]
-    return report.table(["", "Ranks", *limits], rows) + report.verdict(targets)
+    return report.table(["", "Ranks", *limits], rows) + report.missed_targets(targets)

@@ -2,13 +2,13 @@ site_name: statetree
 theme: readthedocs
 exclude_docs: "*.py"
 nav:
-  - Start: index.md
+  - Getting started: index.md
   - concepts.md
   - bridges.md
   - runs.md
   - trainers.md
-  - Moving from DCP and torch.save: other-formats.md
-  - Moving from FSDP1: state-dicts.md
+  - Migrating from DCP and torch.save: other-formats.md
+  - Migrating from FSDP1: state-dicts.md
   - notebook.md
   - cli.md
   - recipes.md

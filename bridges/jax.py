@@ -189,6 +189,8 @@ class JaxKind(ArrayKind):
         return array.finish()
 
     def view(self, data: Any) -> Array | None:
+        if isinstance(data, np.ndarray):
+            return data
         on_host = isinstance(data, jax.Array) and all(d.platform == "cpu" for d in data.devices())
         return np.asarray(data) if on_host else None
 

@@ -19,7 +19,7 @@ from .arrays.local import (
     local,
 )
 from .arrays.source import Array, Source, as_boxes, copy, overflowed, span_jobs
-from .arrays.staging import from_host, host_values, read_jobs
+from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
 from .live.protocol import Bridge, Live, LiveModel, LiveOptimizer, Owners, Slot, shard_rule
@@ -28,6 +28,7 @@ from .progress import Progress
 from .ranks.call import Call
 from .ranks.world import TIMEOUT, World
 from .restoring.open import resolve
+from .restoring.reads import fill_array
 from .restoring.restore import load
 from .saving.background import join_background_save
 from .sharding.box import Box, Shape, blocks, ceil_div, cover_fault, unflatten

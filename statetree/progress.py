@@ -1,5 +1,6 @@
 """A progress bar for long work: in terminals and notebooks, and never in logs."""
 
+import logging
 import sys
 import threading
 import time
@@ -88,3 +89,11 @@ def size_text(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:.3g} TB"
+
+
+def log_transfer(verb: str, nbytes: int, where: str, started: float) -> None:
+    seconds = max(time.monotonic() - started, 1e-9)
+    size, rate = size_text(nbytes), size_text(nbytes / seconds)
+    logging.getLogger("statetree").info(
+        "%s %s %s in %.2f s (%s/s)", verb, size, where, seconds, rate
+    )

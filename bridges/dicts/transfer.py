@@ -36,12 +36,11 @@ from statetree.extend import (
     dumps,
     empty_like,
     encode,
+    fill_array,
     has_data,
     load,
     rank_text,
-    read_jobs,
     rebuild,
-    run_jobs,
     shown,
     ungroup,
     walk,
@@ -238,5 +237,5 @@ def _copy(leaf: Any, target: Any) -> Any:
     if isinstance(source, LocalArray) and source.spec.sharding == sharding_of(target):
         if next(source.coded(Box.whole(source.spec.shape)), None):
             target = empty_like(leaf)  # low-bit state keeps its codes
-    run_jobs(read_jobs(as_local(target).fill(source, lambda: None)))
+    fill_array(target, source)
     return target

@@ -13,12 +13,13 @@ from statetree.extend import Box, DType, Mesh, Part, Shape, Spec
 
 from .meta import default_device, shard_device
 from .placements import sharding_of
-from .tensors import TENSOR, TensorKind, swap_in, torch_dtype
+from .tensors import ORDINARY, TENSOR, TensorKind, swap_in, torch_dtype
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _meshes: dict[int, Mesh] = {}
+_described: dict[Hashable, tuple[Spec, Box]] = {}  # the usual DTensors, whose shard is one box
 
 # torchao's float8 training wraps each shard in this. It only changes how FSDP2 gathers the shard,
 # whose values are those of the tensor inside.
@@ -32,7 +33,7 @@ def is_dtensor_type(cls: type) -> bool:
 
 def local_tensor(tensor: Any) -> torch.Tensor:
     """The tensor itself, or a DTensor's own local tensor: `to_local` would make a view of it."""
-    if is_dtensor_type(type(tensor)):
+    if type(tensor) not in ORDINARY and is_dtensor_type(type(tensor)):
         tensor = tensor._local_tensor
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             tensor = tensor.wait()
@@ -65,6 +66,7 @@ def mesh_of(device_mesh: "DeviceMesh") -> Mesh:
         names = device_mesh.mesh_dim_names or [f"dim{i}" for i in range(device_mesh.ndim)]
         _meshes[id(device_mesh)] = Mesh(device_mesh.mesh.tolist(), names)
         finalize(device_mesh, _meshes.pop, id(device_mesh))
+        finalize(device_mesh, _described.clear)
     return _meshes[id(device_mesh)]
 
 
@@ -98,6 +100,18 @@ class DTensorKind(TensorKind):
     def spec(self, array: Any) -> Spec:
         dtype = TENSOR.spec(local_tensor(array)).dtype
         return _spec(mesh_of(array.device_mesh), array.placements, array.shape, dtype)
+
+    def describe(self, array: Any) -> tuple[Spec, list[Part]]:
+        local, placed = array._local_tensor, array._spec
+        if type(local) in ORDINARY and local.layout is torch.strided:
+            key = id(placed.mesh), placed.placements, array.shape, local.shape, local.dtype
+            if (known := _described.get(key)) is not None:
+                return known[0], [Part(known[1], local.detach() if local.requires_grad else local)]
+            spec, parts = self.spec(array), self.parts(array)
+            if len(parts) == 1 and parts[0].region.shape == local.shape and len(_described) < 4096:
+                _described[key] = spec, parts[0].region
+            return spec, parts
+        return self.spec(array), self.parts(array)
 
     def parts(self, array: Any) -> list[Part]:
         local = local_tensor(array)

@@ -26,6 +26,7 @@ from .meta import default_device
 # NumPy cannot take these dtypes from torch, so their bits cross as integers.
 _BITS = {getattr(torch, name): name for name in ML_DTYPES if hasattr(torch, name)}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # which torch copies faster than NumPy
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _INTEGERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
@@ -78,18 +79,22 @@ def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
     """Whether several of its elements are one place in memory."""
-    strides = tensor.stride()
-    return 0 in strides and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+    return any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 _spec = lru_cache(maxsize=1024)(Spec)
+
+
+@lru_cache(maxsize=1024)
+def _whole(shape: torch.Size, dtype: torch.dtype) -> tuple[Spec, Box]:
+    return _spec(shape, dtype), Box.whole(tuple(shape))
 
 
 class TensorKind(ArrayKind):
     name = "torch"
 
     def accepts(self, array: torch.Tensor) -> bool:
-        if type(array) is torch.Tensor or type(array) is torch.nn.Parameter:
+        if type(array) in ORDINARY:
             return not array.is_sparse
         return not subclasses.is_wrapper(array)
 
@@ -115,15 +120,20 @@ class TensorKind(ArrayKind):
         whole = Box.whole(tuple(array.shape))
         return [Part(whole, lowbit.coded(array) if lowbit.is_coded(array) else data)]
 
+    def describe(self, array: torch.Tensor) -> tuple[Spec, list[Part]]:
+        if type(array) in ORDINARY and array.layout is torch.strided:
+            if not (array.is_nested or array.is_quantized):
+                spec, whole = _whole(array.shape, array.dtype)
+                return spec, [Part(whole, array.detach() if array.requires_grad else array)]
+        return self.spec(array), self.parts(array)
+
     def identity(self, array: torch.Tensor) -> tuple[Hashable, ...]:
-        if lowbit.is_coded(array):
-            return (*self.identity(array.codes), "coded")  # type: ignore[attr-defined]
-        if (
-            not is_plain(array)
-            or array.layout != torch.strided
-            or array.is_nested
-            or torch.nn.parameter.is_lazy(array)
-        ):
+        if type(array) not in ORDINARY:
+            if lowbit.is_coded(array):
+                return (*self.identity(array.codes), "coded")  # type: ignore[attr-defined]
+            if not is_plain(array) or torch.nn.parameter.is_lazy(array):
+                return (id(array),)
+        if array.layout is not torch.strided or array.is_nested:
             return (id(array),)
         view = array.storage_offset(), array.shape, array.stride(), array.dtype
         return storage_id(array), *view, array.is_conj(), array.is_neg()
@@ -140,7 +150,7 @@ class TensorKind(ArrayKind):
     def writable(self, array: torch.Tensor) -> torch.Tensor:
         if array.is_meta:
             self.materialize(array, default_device())
-        elif is_plain(array) and _is_expanded(array):
+        elif 0 in array.stride() and is_plain(array) and _is_expanded(array):
             array.data = torch.empty(array.shape, dtype=array.dtype, device=array.device)
         return array
 

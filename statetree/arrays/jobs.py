@@ -182,3 +182,9 @@ def io_timeout(seconds: float) -> Iterator[None]:
         yield
     finally:
         IO_TIMEOUT.reset(token)
+
+
+def check_memory(memory: int) -> int:
+    if not isinstance(memory, int) or memory < 1 << 20:
+        raise ValueError(f"memory is a number of bytes, at least 1 MiB; got {memory!r}.")
+    return memory

@@ -41,6 +41,10 @@ class ArrayKind(ABC):
     def parts(self, array: Any) -> list[Part]:
         return [Part(Box.whole(tuple(array.shape)), array)]
 
+    def describe(self, array: Any) -> tuple[Spec, list[Part]]:
+        """The spec and the parts. A kind overrides this where it can find both more quickly."""
+        return self.spec(array), self.parts(array)
+
     @abstractmethod
     def identity(self, array: Any) -> tuple[Hashable, ...]:
         """Equal for arrays that are tied. The first item is equal for those that share memory."""

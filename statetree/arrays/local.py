@@ -1,30 +1,40 @@
 """An in-memory array as the core sees it: the parts that this process holds, to read or to fill."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial
-from math import prod
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from ..sharding.box import Box, blocks, unflatten
+from ..sharding.box import Box, unflatten
 from ..sharding.spec import Shard, Spec
 from ..tree.paths import Path, shown
 from . import staging
-from .coding import Coded, CodedPiece, column_copies
-from .jobs import BLOCK, Job, run_jobs
-from .kinds import Part, kind_of, require_kind
+from .coding import Coded, CodedPiece
+from .jobs import run_jobs
+from .kinds import ArrayKind, Part, kind_of, require_kind
 from .source import Array, Source, as_boxes, copy
-from .staging import StagedRead
 
 
 class LocalArray(Source):
-    """`parts` are regions of the array or, if `flat`, of the flattened array."""
+    """`parts` are the regions of `array` that this process holds; if `flat`, of it flattened."""
 
-    __slots__ = ("flat", "kind", "parts", "spec")
+    __slots__ = ("array", "array_kind", "flat", "kind", "parts", "spec")
 
-    def __init__(self, spec: Spec, kind: str, parts: list[Part], flat: bool = False) -> None:
-        self.spec, self.kind, self.parts, self.flat = spec, kind, parts, flat
+    def __init__(
+        self, array: Any, kind: ArrayKind, spec: Spec, parts: list[Part], flat: bool = False
+    ) -> None:
+        self.array, self.array_kind, self.kind = array, kind, kind.name
+        self.spec, self.parts, self.flat = spec, parts, flat
+
+    def __repr__(self) -> str:
+        return f"LocalArray({self.spec!r})"
+
+    def held_boxes(self) -> Iterator[Box]:
+        """The boxes of `boxes`, without touching their data."""
+        for region, _ in self.parts:
+            if self.flat:
+                yield from (box for box, _ in unflatten(region, self.spec.shape))
+            elif region.size:
+                yield region
 
     def boxes(self) -> Iterator[tuple[Box, Any]]:
         """The parts as non-empty boxes of the array, each with its data."""
@@ -37,9 +47,11 @@ class LocalArray(Source):
 
     def has_replicas(self) -> bool:
         """Whether other ranks hold these parts too. Of a part cut by hand, presumably not."""
-        if self.spec.sharding is None or self.spec.sharding.flat != self.flat:
-            return any(region.size == self.spec.size for region, _ in self.parts)
-        return any(_is_replica(self.spec, region) for region, _ in self.parts if region.size)
+        spec = self.spec
+        for region, _ in self.parts:
+            if _is_replica(spec, region, self.flat):
+                return True
+        return False
 
     def coded(self, box: Box) -> Iterator[CodedPiece]:
         for region, data in self.parts:
@@ -59,7 +71,7 @@ class LocalArray(Source):
     def find(self, region: Box, flat: bool = False) -> Any:
         """The slice of one part's data that is `region`, or None if there is none."""
         for mine, data in self.parts if flat == self.flat else () if flat else self.boxes():
-            if not isinstance(data, Coded) and region.intersect(mine) == region:
+            if type(data) is not Coded and (region == mine or region.intersect(mine) == region):
                 return data if region == mine else data[region.index(mine)]
         return None
 
@@ -69,19 +81,13 @@ class LocalArray(Source):
             return super().take(region, flat)
         return staging.host_values([data])[0].astype(self.spec.dtype, copy=False)
 
-    def fill(self, source: Source, requantized: Callable[[], None]) -> Iterator[Job | StagedRead]:
-        """The work that gives every part its values from `source`, for `staging.read_jobs`."""
-        for region, data in self.parts:
-            if isinstance(data, Coded):
-                yield from _fill_coded(region, data, source, requantized)
-            elif region.size:
-                yield from _fill(region, data, source, self.flat)
-
 
 @lru_cache(maxsize=256)
-def _is_replica(spec: Spec, region: Box) -> bool:
-    """A `Shard` that is only filled need not lie where its sharding says."""
-    if spec.sharding is None or region not in spec.sharding.touching(spec.shape, region):
+def _is_replica(spec: Spec, region: Box, flat: bool) -> bool:
+    if spec.sharding is None or spec.sharding.flat != flat:
+        return region.size == spec.size
+    # A `Shard` that is only filled need not lie where its sharding says.
+    if region not in spec.sharding.touching(spec.shape, region):
         return False
     return len(spec.sharding.holders(spec.shape, region)) > 1
 
@@ -97,15 +103,16 @@ def local(array: Any) -> Any:
 
 def as_local(array: Any, path: Path = ()) -> LocalArray:
     """The parts of a tensor, array or `Shard`, without a copy."""
-    kind = require_kind(local(array))
+    data = array.data if isinstance(array, Shard) else array
+    kind = kind_of(data) or require_kind(data)
     try:
-        spec, parts = kind.spec(local(array)), kind.parts(local(array))
-        if not isinstance(array, Shard):
-            return LocalArray(spec, kind.name, parts, bool(spec.sharding and spec.sharding.flat))
+        spec, parts = kind.describe(data)
+        if data is array:
+            return LocalArray(array, kind, spec, parts, bool(spec.sharding and spec.sharding.flat))
         if spec.sharding is not None and [p.region for p in parts] != [Box.whole(spec.shape)]:
             raise TypeError("a Shard's data must be a local array, not a sharded one")
         whole = Spec(array.shape, spec.dtype, array.sharding)
-        return LocalArray(whole, kind.name, [Part(array.region, parts[0].data)], array.flat)
+        return LocalArray(array, kind, whole, [Part(array.region, parts[0].data)], array.flat)
     except TypeError as error:
         raise TypeError(f"{shown(path)}: {error}.") from None
 
@@ -148,49 +155,6 @@ def _piece(region: Box, data: Coded) -> CodedPiece:
     return CodedPiece(region, data.coding, as_local(data.codes), as_local(data.scales))
 
 
-def _fill(region: Box, data: Any, source: Source, flat: bool = False) -> Iterator[Job | StagedRead]:
-    kind = require_kind(data)
-    view = kind.view(data)
-    if view is not None:
-        yield from source.jobs(region, view, flat)
-        return
-    dtype = kind.spec(data).dtype
-    limit, chunk = staging.BATCH // dtype.itemsize, prod(source.chunks or ())
-    for block in blocks(region, limit // chunk * chunk or limit):  # so that few chunks are cut
-        yield StagedRead(source, block, flat, data[block.index(region)], dtype)
-
-
-def _fill_coded(
-    region: Box, data: Coded, source: Source, requantized: Callable[[], None]
-) -> Iterator[Job | StagedRead]:
-    """Copy codes where the blocks are the saved ones, and quantize the values elsewhere."""
-    coding, targets = data.coding, (data.codes, data.scales)
-    if copies := column_copies(region, data, source.coded(region)):
-        yield from (job for copied in copies for job in _fill(*copied))
-        return
-
-    def quantize(span: Box) -> None:
-        values = np.empty(span.size, np.float32)
-        for box, part in unflatten(span, region.shape):
-            source.read(box.moved(region.offset), values[part].reshape(box.shape))
-        placed = zip(data.encode(values), targets, coding.spans(span), strict=True)
-        staging.from_host((new, target[at.offset[0] : at.stop[0]]) for new, target, at in placed)
-
-    gaps, done = [], 0
-    shared = [(piece.shared_blocks(region, coding), piece) for piece in source.coded(region)]
-    for (saved, wanted), piece in sorted(((s, p) for s, p in shared if s), key=lambda s: s[0][1]):
-        gaps.append(Box.between(done, wanted.offset[0]))
-        done = wanted.stop[0]
-        for part, target, here, there in zip(
-            (piece.codes, piece.scales), targets, *map(coding.spans, (saved, wanted)), strict=True
-        ):
-            yield from _fill(here, target[there.offset[0] : there.stop[0]], part)
-    for gap in (*gaps, Box.between(done, region.size)):
-        for span in blocks(gap, max(1, BLOCK // 32 // coding.block) * coding.block):
-            requantized()
-            yield Job(span.size * 64, partial(quantize, span))
-
-
 def empty_like(array: Any) -> Any:
     """A new array to fill, with the kind, dtype, device and sharding of `array`."""
     kind = require_kind(local(array))
@@ -198,11 +162,13 @@ def empty_like(array: Any) -> Any:
 
 
 def writable(array: Any) -> Any:
-    return _around(array, require_kind(local(array)).writable(local(array)))
+    if isinstance(array, Shard):
+        return _around(array, writable(array.data))
+    return (kind_of(array) or require_kind(array)).writable(array)
 
 
-def filled(array: Any) -> Any:
-    return _around(array, require_kind(local(array)).filled(local(array)))
+def filled(array: Any, kind: ArrayKind) -> Any:
+    return _around(array, kind.filled(array.data)) if type(array) is Shard else kind.filled(array)
 
 
 def _around(array: Any, data: Any) -> Any:

@@ -1,33 +1,117 @@
-"""Matches a tree with a source: chooses the step for each node, and walks plain containers."""
+"""Walks a tree beside a source, changing neither, and gives the plan of a restore.
+
+Each node gets a `Step`, and what does not fit goes into the report. This file has the walk and the
+plain containers; each `match_*.py` has one other type of node.
+"""
 
 from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import Any
 
 from ..arrays.jobs import run_jobs
+from ..arrays.kinds import kind_of
 from ..arrays.local import is_array
+from ..arrays.source import Source
+from ..live.protocol import Live
+from ..live.registry import CLASSES, bridge_of, maker
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Spec
-from ..tree.nodes import Children, children, is_keyed, rebuild, refill, unwrap
+from ..tree.codec import class_name
+from ..tree.nodes import Children, children, descend, is_keyed, unwrap, walk
+from ..tree.opaque import Opaque
+from ..tree.outline import describe
 from ..tree.paths import Path, Selection, shown
-from ..tree.states import ModelState, OptimizerState, State
+from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
-from .match_arrays import match_array, new_array
+from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
 from .match_names import keyed_like
-from .match_ranks import match_per_rank, own, replace_by_rank
-from .match_saved import as_saved
-from .matching import ABSENT, Allocate, Build, Matching, built, given, has_places
+from .match_ranks import match_per_rank, own_value, replace_by_rank
+from .reads import allocate, finish, jobs_of, plan_reads
+from .report import Report
+from .steps import (
+    ABSENT,
+    Keep,
+    MakeObject,
+    Node,
+    Placeholder,
+    PutModel,
+    RestorePlan,
+    SavedNode,
+    Step,
+    Value,
+    Warnings,
+    put_back,
+)
+
+# Takes a saved array and its path; gives its step, or None to have it loaded whole.
+Allocate = Callable[[Any, Path], Step | None]
+MISSING = "wanted, but not in the checkpoint"
 
 
-class Matcher(Matching):
-    def match(self, target: Any, source: Any, path: Path = ()) -> Build:
+class Matcher:
+    """`open_live` gives the `Live` of a live object, and None for anything else.
+
+    `positions` are the `(rank in its group, world size)` pairs that this process may stand for. If
+    `pure`, the tree is only a pattern for a new one.
+    """
+
+    def __init__(
+        self,
+        open_live: Callable[[Any], Live | None],
+        selection: Selection,
+        rank: int,
+        positions: Sequence[tuple[int, int]],
+        pure: bool,
+    ) -> None:
+        self.open_live, self.selection = open_live, selection
+        self.rank, self.positions, self.pure = rank, positions, pure
+        self.report, self.fills = Report(), Fills()
+        self.models: list[PutModel] = []
+        self.maybe_meta: list[tuple[Path, Any]] = []
+        self.lacking: list[tuple[Hashable, Path]] = []  # arrays that only a tie can still fill
+        self._warnings: Warnings = {}
+        self._classes = dict(CLASSES)
+        self._above: tuple[int, ...] = ()
+
+    def plan(self, tree: Any, source: Any) -> RestorePlan:
+        """Fill `tree` from `source`; if it is ABSENT, load `source` as it was saved."""
+        root = (self.replace if tree is ABSENT else self.match)(tree, source, ())
+        # Only the whole tree can tell which ties are filled.
+        report, fills, filled = self.report, self.fills, set(self.fills.by_target)
+        for path, first in fills.drop_conflicts():
+            report.misshapen[shown(path)] = (
+                f"is tied to {shown(first)} in the tree, but the two were saved with "
+                "different values"
+            )
+        report.missing |= {shown(path): MISSING for tie, path in self.lacking if tie not in filled}
+        report.used = sorted(self.selection.used)
+        return RestorePlan(
+            root,
+            fills.all,
+            fills.by_target,
+            fills.in_place,
+            report,
+            frozenset(report.misshapen.keys() | fills.dropped),
+            self.models,
+            self.maybe_meta,
+            self._warnings,
+            self._classes,
+        )
+
+    def match(self, target: Any, source: Any, path: Path) -> Step:
+        """Fill `target`, which decides the structure of the result. `source` may be ABSENT."""
+        if isinstance(source, Source) and kind_of(target):  # by far the most usual
+            return match_array(self, target, source, path)
         target, source = unwrap(target), unwrap(source)
         if isinstance(target, PerRank):
             return match_per_rank(self, target, source, path)
         if type(source) is ByRank or isinstance(source, PerRank):
-            source = own(self, source, path)
+            source = own_value(self, source, path)
             if source is ABSENT:
-                return given(target)
+                return Keep(target)
         if isinstance(target, Spec) or is_array(target):
             return match_array(self, target, source, path)
         live = self.open_live(target)
@@ -44,31 +128,9 @@ class Matcher(Matching):
         if below is None and path in self.selection:
             _require_plain(target, path)
         if below is None or self._is_placeholder(target, path):
-            build = self.replace(target, source, path)
-            return build if self.pure else lambda: _pour(build(), target, self.poured)
-        return self._container(target, below, source, path)
-
-    def replace(self, old: Any, source: Any, path: Path, allocate: Allocate | None = None) -> Build:
-        source = unwrap(source)
-        live = None if old is ABSENT else self.open_live(old)
-        # A live object is filled, unless it is of a leaf type: that is a value like any other.
-        if isinstance(old, PerRank) or (live is not None and "type" not in live.state.meta):
-            return self.match(old, source, path)
-        if is_array(source):
-            if path not in self.selection:
-                return given(old)
-            return (allocate and allocate(source, path)) or new_array(self, old, source, path)
-        if type(source) is ByRank or isinstance(source, PerRank):
-            return replace_by_rank(self, old, source, path, allocate)
-        return as_saved(self, old, source, path, allocate)
-
-    def load(self, source: Any) -> Any:
-        inner = Matcher(self.open_live, Selection(), self.rank, self.seats, pure=True)
-        build = inner.replace(ABSENT, source, ())
-        inner.settle().judge("the source", (), strict=True, pure=True)
-        run_jobs(inner.fills.jobs())
-        inner.fills.finish()
-        return build()
+            step = self.replace(target, source, path)
+            return step if self.pure else Placeholder(step, target)
+        return self._match_container(target, below, source, path)
 
     def _is_placeholder(self, target: Any, path: Path) -> bool:
         """Whether the container `target` is replaced whole, rather than matched key by key."""
@@ -76,21 +138,158 @@ class Matcher(Matching):
             return self.pure and not target
         if is_keyed(target):
             # `like` selects at any depth, and the root is always strict.
-            return not target if self.pure else bool(path) and not has_places(target, path)
-        return type(target) in (list, tuple, deque) and not has_places(target, path)
+            return not target if self.pure else bool(path) and not _has_targets(target, path)
+        return type(target) in (list, tuple, deque) and not _has_targets(target, path)
 
-    def _container(self, target: Any, below: Children, source: Any, path: Path) -> Build:
+    def _match_container(self, target: Any, below: Children, source: Any, path: Path) -> Step:
         saved = children(source)
         if saved is None:
-            sort = "dict" if is_keyed(target) else type(target).__name__
-            return self.other_sort(target, source, path, f"a {sort}")
+            wanted = "dict" if is_keyed(target) else type(target).__name__
+            return self.other_type(target, source, path, f"a {wanted}")
         saved = keyed_like(target, below, source, saved)
-        with self.inside(target, path):
-            builds = {k: self.match(v, saved.get(k, ABSENT), (*path, k)) for k, v in below.items()}
+        with self._inside(target, path):
+            steps = {k: self.match(v, saved.get(k, ABSENT), (*path, k)) for k, v in below.items()}
         for key, child in saved.items():
             if key not in below:
                 self.extra(child, (*path, key))
-        return lambda: (rebuild if self.pure else refill)(target, built(builds))
+        return Node(target, steps, in_place=not self.pure)
+
+    def replace(self, old: Any, source: Any, path: Path, allocate: Allocate | None = None) -> Step:
+        """Load `source` as it was saved, in place of `old`, which may be ABSENT.
+
+        `old` lends its devices, shardings and classes, and stays wherever a path is not selected.
+        """
+        source = unwrap(source)
+        live = None if old is ABSENT else self.open_live(old)
+        # A live object is filled, unless it is of a leaf type: that is a value like any other.
+        if isinstance(old, PerRank) or (live is not None and "type" not in live.state.meta):
+            return self.match(old, source, path)
+        if is_array(source):
+            if path not in self.selection:
+                return Keep(old)
+            return (allocate and allocate(source, path)) or new_array(self, old, source, path)
+        if type(source) is ByRank or isinstance(source, PerRank):
+            return replace_by_rank(self, old, source, path, allocate)
+        below = (None if old is ABSENT or is_array(old) else children(old)) or {}
+        kept = [key for key, child in below.items() if not self.selected(child, (*path, key))]
+        if not self.selected(source, path) and len(kept) == len(below):
+            return Keep(old)
+        saved = children(source)
+        if saved is None:
+            return self._replace_value(old, source, path)
+
+        self.report.loaded |= not saved
+        for node in (old, *below.values()):
+            if is_dataclass(type(node)) or (isinstance(node, tuple) and hasattr(node, "_fields")):
+                self._classes.setdefault(class_name(type(node)), type(node))
+        if isinstance(source, Group):
+            saved = keyed_like(old, below, source, saved)
+        with self._inside(source, path):
+            steps = {
+                key: self.replace(below.get(key, ABSENT), child, (*path, key), allocate)
+                for key, child in saved.items()
+            }
+        steps |= {key: Keep(below[key]) for key in kept if key not in saved}
+        if isinstance(source, Group):
+            return SavedNode(source, steps, old)
+        if isinstance(source, ObjectState) and "type" in source.meta:
+            if make := maker(source.meta["type"]):
+                return MakeObject(make, Node(source, steps))
+            self.warn("Their types are not registered, so these are loaded as their state", path)
+        return Node(source, steps)
+
+    def _replace_value(self, old: Any, source: Any, path: Path) -> Step:
+        if isinstance(source, Opaque):
+            if not (self.pure and source.loadable):
+                return self.misfit(path, f"saved as {source}", old)
+            text = "statetree does not read these pickled objects, so they are placeholders"
+            self.warn(text, path)
+        self.report.loaded = True
+        return Value(source)
+
+    def load(self, source: Any) -> Any:
+        """`source`, read now and as it was saved."""
+        inner = Matcher(self.open_live, Selection(), self.rank, self.positions, pure=True)
+        plan = inner.plan(ABSENT, source)
+        plan.report.judge("the source", (), strict=True, pure=True)
+        destinations = allocate(plan)
+        run_jobs(jobs_of(plan_reads(destinations), set()))
+        return put_back(plan, finish(destinations))
+
+    def selected(self, tree: Any, path: Path) -> bool:
+        """Whether any path in `tree` is selected. All are looked at, so globs count as used."""
+        if self.selection.everything:
+            return True
+        node = self._state_of(tree)
+        below = children(node)
+        if not below:
+            return path in self.selection
+        shared = isinstance(node, PerRank | ByRank)  # their values stand at their own path
+        with self._inside(node, path):
+            return any([self.selected(v, path if shared else (*path, k)) for k, v in below.items()])
+
+    def _state_of(self, node: Any) -> Any:
+        live = self.open_live(node)
+        return node if live is None else live.state
+
+    @contextmanager
+    def _inside(self, node: Any, path: Path) -> Iterator[None]:
+        """Around the matching of a node's children; refuses a cycle."""
+        outer, self._above = self._above, descend(node, path, self._above)
+        yield
+        self._above = outer
+
+    # What does not fit. Each of these gives the step that leaves the tree as it is.
+
+    def warn(self, text: str, path: Path) -> None:
+        self._warnings.setdefault(text, []).append(shown(path))
+
+    def misfit(self, path: Path, why: str, kept: Any = ABSENT) -> Step:
+        if path in self.selection:
+            self.report.misshapen[shown(path)] = why
+        return Keep(kept)
+
+    def other_type(self, target: Any, source: Any, path: Path, wanted: object) -> Step:
+        """Report a `source` that is not at all what `target` takes, such as a list for an array."""
+        if self.selected(target, path):
+            self.report.misshapen[shown(path)] = f"saved {_type_text(source)}, wanted {wanted}"
+        return Keep(target)
+
+    def missing(self, target: Any, path: Path) -> Step:
+        for inner, part in self._parts(target, path):
+            if is_array(part) and not self.pure and (tie := self.fills.tie(part)):
+                self.lacking.append((tie, inner))
+            else:
+                self.report.missing[shown(inner)] = MISSING
+        return Keep(target)
+
+    def extra(self, source: Any, path: Path) -> None:
+        for inner, part in () if self.pure else self._parts(source, path):
+            how = f" as {part}" if isinstance(part, Opaque) else ""
+            self.report.extra[shown(inner)] = f"in the checkpoint{how}, but not in the tree"
+
+    def _parts(self, tree: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+        """The selected parts of `tree` that an error names: arrays, objects, plain containers."""
+        node = self._state_of(tree)
+        below = None if isinstance(node, ObjectState | ByRank | PerRank) else children(node)
+        if below and _has_targets(node, path):
+            with self._inside(node, path):
+                for key, child in below.items():
+                    yield from self._parts(child, (*path, key))
+        elif self.selected(node, path):
+            yield path, node
+
+
+def _is_target(node: Any) -> bool:
+    """Whether `node` is filled, rather than replaced."""
+    if type(node) in (int, float, str, bool, dict, list, tuple):
+        return False
+    return is_array(node) or isinstance(node, Spec | PerRank | State) or bool(bridge_of(node))
+
+
+def _has_targets(node: Any, path: Path) -> bool:
+    leaves = walk(node, lambda inner: inner is not node and _is_target(inner), path)
+    return any(_is_target(leaf) for _, leaf in leaves)
 
 
 def _require_plain(target: Any, path: Path) -> None:
@@ -104,31 +303,13 @@ def _require_plain(target: Any, path: Path) -> None:
         ) from None
 
 
-def _pour(value: Any, target: Any, poured: set[int]) -> Any:
-    """`value`, held by the mutable containers of `target` wherever those are of its sort.
-
-    Whoever keeps a reference to such a container then sees what was restored. Each is used once,
-    since one empty list may stand at several paths.
-    """
-    if value is target or id(target) in poured:
-        return value
-    if type(value) is type(target) and type(value) in (set, bytearray):
-        poured.add(id(target))
-        target.clear()
-        (target.update if type(target) is set else target.extend)(value)
-        return target
-    same_sort = type(value) is type(target) or (type(value) is dict and is_keyed(target))
-    if not same_sort or (old := children(target)) is None:
-        return value
-    if any(getattr(value, a, None) != getattr(target, a, None) for a in _facts(target)):
-        return value
-    poured.add(id(target))
-    new = children(value) or {}
-    if not (is_keyed(target) or type(target) in (list, deque)) and new.keys() != old.keys():
-        return value
-    return refill(target, {k: _pour(v, old.get(k), poured) for k, v in new.items()})
-
-
-def _facts(container: Any) -> tuple[str, ...]:
-    """The attributes that a container has beside its children."""
-    return {"deque": ("maxlen",), "OrderedDict": ("_metadata",)}.get(type(container).__name__, ())
+def _type_text(source: Any) -> str:
+    if isinstance(source, Opaque):
+        return str(source)
+    if isinstance(source, ObjectState):
+        return f"the state of a {source.meta.get('class', 'live object')}"
+    if isinstance(source, State) and source.tag != "group":
+        return f"{'an' if source.tag == 'optimizer' else 'a'} {source.tag}"
+    if (below := children(source)) is not None:
+        return f"a {'dict' if isinstance(source, Mapping) else 'list'} of {len(below)}"
+    return describe(source)

@@ -1,97 +1,154 @@
 """Matches arrays: checks shapes and dtypes, and notes which memory is filled from where."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ..arrays.indexing import LARGE
+from ..arrays.jobs import BLOCK
 from ..arrays.kinds import NUMPY, kind_named, require_kind
-from ..arrays.local import (
-    LocalArray,
-    as_local,
-    as_source,
-    empty_like,
-    has_data,
-    is_array,
-    local,
-    writable,
-)
+from ..arrays.local import LocalArray, as_local, as_source, has_data, identity, is_array, local
 from ..arrays.source import Source
-from ..sharding.box import Box
+from ..sharding.box import Box, blocks
 from ..sharding.spec import Shard, Spec, can_cast
 from ..tree.paths import Path, shown
-from .fills import boxes_of
-from .matching import ABSENT, STILL_META, Build, Matching, given
+from .steps import ABSENT, Fill, Keep, NewArray, Step, Tied
+
+if TYPE_CHECKING:
+    from .match import Matcher
 
 
-def match_array(m: Matching, target: Any, source: Any, path: Path, in_model: bool = False) -> Build:
+class Fills:
+    """The arrays that a restore will fill: each once, however many names it has."""
+
+    def __init__(self) -> None:
+        self.all: list[Fill] = []
+        self.by_target: dict[Hashable, Fill] = {}
+        self.in_place = False
+        self.dropped: set[str] = set()  # the paths of ties that stay as they are
+        self._new: dict[Hashable, Fill] = {}
+        self._ties: list[tuple[Hashable, Path, Source, Any]] = []
+        self._alive: list[Any] = []  # identities hold only while their arrays live
+
+    def tie(self, target: Any) -> Hashable:
+        """What `by_target` knows `target` by; None if it cannot be written to."""
+        if isinstance(target, Source) or not (kind := require_kind(local(target))).mutable:
+            return None
+        self._alive.append(target)
+        return identity(target) if type(target) is Shard else kind.identity(target)
+
+    def into(self, target: Any, tie: Hashable, source: Source, path: Path) -> Fill:
+        """Fill `target` in place. Of tied targets the first is filled, and the rest must agree."""
+        first = self.by_target.get(tie)
+        if first is None:
+            first = self.by_target[tie] = Fill(path, source, target)
+            self.all.append(first)
+            self.in_place = True
+        else:
+            self._ties.append((tie, path, source, target))
+        return first
+
+    def new(self, fill: Fill, like: Hashable, tie: Hashable = None) -> Fill:
+        """Fill a new array: one for each `like` of a tied source. It stands for the tie `tie`."""
+        first = self._new.setdefault((_saved_identity(fill.source), like), fill)
+        if first is fill:
+            self.all.append(fill)
+        if tie is not None:
+            self.by_target.setdefault(tie, first)
+        return first
+
+    def drop_conflicts(self) -> list[tuple[Path, Path]]:
+        """Leave unfilled each array that has two names in the tree, and two values in the source.
+
+        Gives those pairs of names.
+        """
+        differ = [
+            _saved_identity(source) != _saved_identity(first := self.by_target[tie].source)
+            and not all(_equal(first, source, box) for box in as_local(target).held_boxes())
+            for tie, _, source, target in self._ties
+        ]
+        gone = {each[0] for each, differs in zip(self._ties, differ, strict=True) if differs}
+        self.dropped = {shown(path) for tie, path, *_ in self._ties if tie in gone}
+        self.dropped |= {shown(self.by_target[tie].path) for tie in gone}
+        pairs = [
+            (path, self.by_target[tie].path)
+            for (tie, path, *_), differs in zip(self._ties, differ, strict=True)
+            if differs
+        ]
+        if unfilled := {self.by_target.pop(tie) for tie in gone}:
+            self.all = [fill for fill in self.all if fill not in unfilled]
+        return pairs
+
+
+def _saved_identity(source: Source) -> Hashable:
+    return identity(source.array) if isinstance(source, LocalArray) else id(source)
+
+
+def _equal(a: Source, b: Source, box: Box) -> bool:
+    if a.spec.dtype != b.spec.dtype:
+        return all(np.array_equal(a.take(x), b.take(x)) for x in blocks(box, BLOCK // 8))
+    return all(a.take(x).tobytes() == b.take(x).tobytes() for x in blocks(box, BLOCK // 8))
+
+
+def match_array(
+    matcher: "Matcher", target: Any, source: Any, path: Path, in_model: bool = False
+) -> Step:
     """Fill the array `target`, or a new one like it.
 
     One array at two paths is a tie, and any one name fills it. But where `target` itself is not
     written to, it is only a pattern, and may stand for two values unless it is `in_model`.
     """
     if isinstance(target, Spec | Source):
-        return _from_spec(m, target, source, path)
-    tie = m.fills.tie(target) if in_model or not m.pure else None
-    if source is ABSENT or path not in m.selection:
-        return _unfilled(m, target, tie, path, in_model)
-    saved = fitting(m, as_local(target, path), source, path)
+        return _from_spec(matcher, target, source, path)
+    fills, is_selected = matcher.fills, path in matcher.selection
+    tie = fills.tie(target) if in_model or not matcher.pure else None
+    is_unfilled = source is ABSENT or not is_selected
+    if is_unfilled and tie is None:
+        return matcher.missing(target, path)
+    saved = None if is_unfilled else check_fit(matcher, as_local(target, path), source, path)
     if saved is None:
-        return _kept(m, target, path, in_model)
-    if tie is None or m.pure:
-        make = partial(empty_like if m.pure else writable, target)
-        return m.fills.new(source, saved, path, make, tie or id(target), tie).result
-    return m.fills.into(target, tie, source, saved, path).result
+        if not in_model and not has_data(target):  # a live model names its own
+            matcher.maybe_meta.append((path, target))
+        if is_unfilled and is_selected:
+            matcher.lacking.append((tie, path))
+        return Tied(tie, target) if is_unfilled else Keep(target)
+    if tie is None or matcher.pure:
+        return fills.new(Fill(path, saved, target, copy=matcher.pure), tie or id(target), tie)
+    return fills.into(target, tie, saved, path)
 
 
-def _unfilled(m: Matching, target: Any, tie: Any, path: Path, in_model: bool) -> Build:
-    if tie is None:
-        return m.missing(target, path)
-    if path in m.selection:
-        m.lacking.append((tie, path))
-    kept = _kept(m, target, path, in_model)
-    return lambda: fill.array if (fill := m.fills.by_target.get(tie)) else kept()
-
-
-def _kept(m: Matching, target: Any, path: Path, in_model: bool) -> Build:
-    if not in_model and not has_data(target):  # a live model names its own
-        m.after.append(lambda: None if has_data(target) else m.warn(STILL_META, path))
-    return given(target)
-
-
-def _from_spec(m: Matching, target: Spec | Source, source: Any, path: Path) -> Build:
-    if isinstance(target, Source) and not m.pure:
+def _from_spec(matcher: "Matcher", target: Spec | Source, source: Any, path: Path) -> Step:
+    if isinstance(target, Source) and not matcher.pure:
         raise TypeError(
             f"{shown(path)} is a lazy array, which is read-only. restore takes the tree first and "
             "the checkpoint second."
         )
-    if source is ABSENT or path not in m.selection:
-        return m.missing(target, path)
+    if source is ABSENT or path not in matcher.selection:
+        return matcher.missing(target, path)
     spec = target if isinstance(target, Spec) else Spec(target.spec.shape, target.spec.dtype)
-    saved = fitting(m, spec, source, path)
-    if saved is None:
-        return given(target)
-    return m.fills.new(source, saved, path, _maker(m, spec, saved, None, path), spec).result
+    saved = check_fit(matcher, spec, source, path)
+    return Keep(target) if saved is None else _fill_new(matcher, spec, saved, None, path)
 
 
-def new_array(m: Matching, old: Any, source: Any, path: Path) -> Build:
+def new_array(matcher: "Matcher", old: Any, source: Any, path: Path) -> Step:
     """A new array with the saved shape and dtype, on the device of `old` and sharded as it is."""
     saved = as_source(source, path)
-    like, held = old, _held(old)
+    like, held = old, _local_or_none(old)
     if held is None and saved is not source and isinstance(saved, LocalArray):
         like, held = source, saved  # a copy of an array in memory lives where that does
     if held is not None and (like is source or isinstance(like, Shard) or held.spec.sharding):
-        if fitting(m, held, source, path) is None:
-            return given(old)
-        return m.fills.new(source, saved, path, partial(empty_like, like), held.spec).result
+        if check_fit(matcher, held, source, path) is None:
+            return Keep(old)
+        return matcher.fills.new(Fill(path, saved, like, copy=True), held.spec)
     spec = Spec(saved.spec.shape, saved.spec.dtype)
-    if fitting(m, spec, source, path) is None:
-        return given(old)
+    if check_fit(matcher, spec, source, path) is None:
+        return Keep(old)
     like = like if held is not None and held.kind == saved.kind else None
-    return m.fills.new(source, saved, path, _maker(m, spec, saved, like, path), spec).result
+    return _fill_new(matcher, spec, saved, like, path)
 
 
-def _held(old: Any) -> LocalArray | None:
+def _local_or_none(old: Any) -> LocalArray | None:
     if not is_array(old) or isinstance(old, Source):
         return None
     try:
@@ -102,49 +159,50 @@ def _held(old: Any) -> LocalArray | None:
         return None
 
 
-def fitting(m: Matching, wanted: LocalArray | Spec, source: Any, path: Path) -> Source | None:
+def check_fit(
+    matcher: "Matcher", wanted: LocalArray | Spec, source: Any, path: Path
+) -> Source | None:
     """`source` as a `Source`, if it can fill this rank's part of `wanted`; else it is reported."""
     spec = wanted if isinstance(wanted, Spec) else wanted.spec
-    if not is_array(source):
-        m.other_sort(None, source, path, spec)
+    is_lazy = isinstance(source, Source)
+    if not (is_lazy or is_array(source)):
+        matcher.other_type(None, source, path, spec)
         return None
-    saved = as_source(source, path)
-    if saved.spec.shape != spec.shape or not can_cast(saved.spec.dtype, spec.dtype):
-        m.misfit(path, f"saved {saved.spec}, wanted {spec}")
+    saved: Source = source if is_lazy else as_local(source, path)
+    dtype = saved.spec.dtype
+    if saved.spec.shape != spec.shape or not (dtype == spec.dtype or can_cast(dtype, spec.dtype)):
+        matcher.misfit(path, f"saved {saved.spec}, wanted {spec}")
         return None
-    if saved is not source:
+    if not is_lazy:
         if not has_data(source):
             raise ValueError(f"{shown(path)} of the source is on the meta device, and has no data.")
-        boxes = _boxes(wanted, m.rank) if isinstance(wanted, Spec) else boxes_of(wanted)
+        if isinstance(wanted, LocalArray):
+            boxes = list(wanted.held_boxes())
+        else:
+            whole = [Box.whole(spec.shape)]
+            boxes = spec.sharding.boxes(spec.shape, matcher.rank) if spec.sharding else whole
         if box := next((box for box in boxes if saved.lacks(box)), None):
             why = "which this rank does not hold in the source; go through a checkpoint"
-            m.misfit(path, f"needs {box}, {why}")
+            matcher.misfit(path, f"needs {box}, {why}")
             return None
-    m.report.loaded = True
+    matcher.report.loaded = True
     return saved
 
 
-def _boxes(spec: Spec, rank: int) -> list[Box]:
-    return spec.sharding.boxes(spec.shape, rank) if spec.sharding else [Box.whole(spec.shape)]
-
-
-def _maker(m: Matching, spec: Spec, saved: Source, like: Any, path: Path) -> Callable[[], Any]:
-    """Makes an array of `spec`: of the kind and on the device of `like`, else as it was saved."""
+def _fill_new(matcher: "Matcher", spec: Spec, saved: Source, like: Any, path: Path) -> Fill:
+    """An array of `spec`: of the kind and on the device of `like`, else as it was saved."""
     kind = kind_named(saved.kind) if like is None else require_kind(like)
     if kind is None:
-        m.warn(f"{saved.kind} is not installed, so these are NumPy arrays", path)
-    empty = (kind or NUMPY).empty
-    if spec.sharding is None:
-        if spec.nbytes >= LARGE:
-            saved.probe()
-        return partial(empty, spec, like)
-    space = spec.sharding.space(spec.shape)
-    regions = spec.sharding.regions(spec.shape, m.rank) or [Box.whole((0,) * len(space))]
-    if len(regions) > 1:
-        raise ValueError(
-            f"{shown(path)}: {spec!r} gives rank {m.rank} several boxes, and a Shard holds one."
-        )
-    offset, shape = regions[0]
-    place = offset[0] if spec.sharding.flat else offset
-    part = Spec(shape, spec.dtype)
-    return lambda: Shard(empty(part, like), spec.shape, place, sharding=spec.sharding)
+        matcher.warn(f"{saved.kind} is not installed, so these are NumPy arrays", path)
+    region = None
+    if spec.sharding is not None:
+        nothing = Box.whole((0,) * len(spec.sharding.space(spec.shape)))
+        region, *others = spec.sharding.regions(spec.shape, matcher.rank) or [nothing]
+        if others:
+            raise ValueError(
+                f"{shown(path)}: {spec!r} gives rank {matcher.rank} several boxes, and a Shard "
+                "holds one."
+            )
+    elif spec.nbytes >= LARGE:
+        saved.probe()
+    return matcher.fills.new(Fill(path, saved, NewArray(spec, kind or NUMPY, like, region)), spec)

@@ -2,15 +2,18 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..live.protocol import LiveOptimizer, Slot
 from ..tree.nodes import Children, children, is_keyed
 from ..tree.paths import Path, shown
 from ..tree.states import OptimizerState
 from .match_names import unwrapped
-from .match_ranks import own
-from .matching import ABSENT, Build, Matching, given
+from .match_ranks import own_value
+from .steps import ABSENT, Keep, Steps
+
+if TYPE_CHECKING:
+    from .match import Matcher
 
 
 @dataclass
@@ -32,13 +35,15 @@ class Pairing:
     refusal: str | None = None  # why the optimizer can take none of the state
 
 
-def read(m: Matching, source: Any, live: LiveOptimizer, path: Path) -> Saved | None:
+def read(matcher: "Matcher", source: Any, live: LiveOptimizer, path: Path) -> Saved | None:
     """`source` as a saved optimizer; None if it is none."""
     rest = children(source) or {}
     states, listed = rest.pop("state", {}), children(rest.pop("param_groups", None))
     if not is_keyed(states) or listed is None:
         return None
-    groups = [children(own(m, g, (*path, "param_groups", i))) or {} for i, g in listed.items()]
+    groups = [
+        children(own_value(matcher, g, (*path, "param_groups", i))) or {} for i, g in listed.items()
+    ]
     for group in groups:
         names = group.get("params")
         if not isinstance(names, list | tuple) or not all(type(n) in (int, str) for n in names):
@@ -69,7 +74,7 @@ def _adopt(saved: Saved, mine: set[Hashable]) -> None:
     saved.meta = {"options": [str(key) for group in saved.groups[:1] for key in group]}
 
 
-def pair(m: Matching, live: LiveOptimizer, saved: Saved, path: Path) -> Pairing:
+def pair(matcher: "Matcher", live: LiveOptimizer, saved: Saved, path: Path) -> Pairing:
     """Each live parameter with its saved name. Those that only one side has are reported."""
     where = {name: i for i, group in enumerate(saved.groups) for name in group["params"]}
     named = {n for slots in live.groups for slot in slots for n in slot.names if type(n) is str}
@@ -90,17 +95,19 @@ def pair(m: Matching, live: LiveOptimizer, saved: Saved, path: Path) -> Pairing:
                 why = f"keeps one state for all its parameters, and {name} has changed its place"
                 return Pairing(refusal=why)
             found.pairs.append((slot, name))
-            if where[name] != i and (inner := (*path, "state", name)) in m.selection:
-                m.misfit(inner, f"saved in parameter group {where[name]}, and now in group {i}")
+            if where[name] != i and (inner := (*path, "state", name)) in matcher.selection:
+                matcher.misfit(
+                    inner, f"saved in parameter group {where[name]}, and now in group {i}"
+                )
                 found.moved = True
     if live.state.meta.get("ordered") and (lacking or len(found.pairs) != len(where)):
         return Pairing(refusal="keeps one state for all its parameters, and those have changed")
-    _report_unpaired(m, live, saved, lacking, {name for _, name in found.pairs}, path)
+    _report_unpaired(matcher, live, saved, lacking, {name for _, name in found.pairs}, path)
     return found
 
 
 def _report_unpaired(
-    m: Matching,
+    matcher: "Matcher",
     live: LiveOptimizer,
     saved: Saved,
     lacking: list[Slot],
@@ -108,34 +115,36 @@ def _report_unpaired(
     path: Path,
 ) -> None:
     for name in (slot.names[0] for slot in lacking):
-        if m.selected(live.state["state"].get(name), inner := (*path, "state", name)):
-            m.report.missing[shown(inner)] = (
+        if matcher.selected(live.state["state"].get(name), inner := (*path, "state", name)):
+            matcher.report.missing[shown(inner)] = (
                 "a parameter of the optimizer, but not of the saved one"
             )
     names = [*(name for group in saved.groups for name in group["params"]), *saved.entries]
-    for name in () if m.pure else names:
-        if name not in paired and m.selected(
+    for name in () if matcher.pure else names:
+        if name not in paired and matcher.selected(
             saved.entries.get(name), inner := (*path, "state", name)
         ):
-            m.report.extra[shown(inner)] = "a parameter of the saved optimizer, but not of this one"
+            matcher.report.extra[shown(inner)] = (
+                "a parameter of the saved optimizer, but not of this one"
+            )
     theirs, ours = len(saved.groups), len(live.groups)
-    for i in range(min(theirs, ours), ours if m.pure else max(theirs, ours)):
-        if (inner := (*path, "param_groups", i)) in m.selection:
-            side = m.report.missing if i >= theirs else m.report.extra
+    for i in range(min(theirs, ours), ours if matcher.pure else max(theirs, ours)):
+        if (inner := (*path, "param_groups", i)) in matcher.selection:
+            side = matcher.report.missing if i >= theirs else matcher.report.extra
             side[shown(inner)] = f"saved {theirs} parameter groups, wanted {ours}"
 
 
 def match_options(
-    m: Matching, live: LiveOptimizer, groups: list[Children], path: Path
-) -> list[dict[Hashable, Build]]:
+    matcher: "Matcher", live: LiveOptimizer, groups: list[Children], path: Path
+) -> list[Steps]:
     """The options in `groups` come back; any others keep the values that they were built with."""
     result = []
     for i, old in enumerate(live.state["param_groups"]):
-        builds = {key: given(value) for key, value in old.items()}
+        steps: Steps = {key: Keep(value) for key, value in old.items()}
         for key, value in groups[i].items() if i < len(groups) else ():
             if key not in ("params", "param_names"):
-                builds[key] = m.replace(
+                steps[key] = matcher.replace(
                     old.get(key, ABSENT), value, (*path, "param_groups", i, key)
                 )
-        result.append(builds)
+        result.append(steps)
     return result

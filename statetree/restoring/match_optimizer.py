@@ -1,11 +1,10 @@
 """Matches a live optimizer with saved state: by parameter name, and without running a step."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from ..arrays.local import as_local, as_source, empty_like, is_array, writable
+from ..arrays.local import as_local, as_source, is_array
 from ..arrays.source import Source
 from ..live.protocol import LiveOptimizer, Slot, shard_rule
 from ..sharding.box import Box
@@ -14,10 +13,13 @@ from ..sharding.spec import DType, Spec, can_cast, dtype_name
 from ..tree.nodes import children, walk
 from ..tree.paths import Path, shown, text
 from ..tree.states import Group, OptimizerState
-from .match_arrays import fitting
+from .match_arrays import check_fit
 from .match_groups import Pairing, Saved, match_options, pair, read
-from .match_ranks import own
-from .matching import ABSENT, Build, Matching, built, given
+from .match_ranks import own_value
+from .steps import ABSENT, Done, Fill, Keep, Node, Step, Steps
+
+if TYPE_CHECKING:
+    from .match import Matcher
 
 # Where no role was recorded, torch.optim's own names tell it.
 _MOMENTS = ("exp_avg", "exp_inf", "max_exp_avg", "momentum_buffer", "square_avg", "acc_delta")
@@ -30,41 +32,53 @@ _COMMON = {
 
 
 def match_optimizer(
-    m: Matching, target: Any, live: LiveOptimizer, source: Any, path: Path
-) -> Build:
+    matcher: "Matcher", target: Any, live: LiveOptimizer, source: Any, path: Path
+) -> Step:
     if not any(
-        [m.selected(source, path), m.selected(live.state, path), _names_selected(m, live, path)]
+        [
+            matcher.selected(source, path),
+            matcher.selected(live.state, path),
+            _names_selected(matcher, live, path),
+        ]
     ):
-        return given(target)
-    saved = read(m, source, live, path)
+        return Keep(target)
+    saved = read(matcher, source, live, path)
     if saved is None:
-        return m.other_sort(target, source, path, 'an optimizer\'s "state" and "param_groups"')
+        return matcher.other_type(
+            target, source, path, 'an optimizer\'s "state" and "param_groups"'
+        )
     why = _other_algorithm(saved.meta, live.state.meta)
-    pairing = Pairing(refusal=why) if why else pair(m, live, saved, path)
+    pairing = Pairing(refusal=why) if why else pair(matcher, live, saved, path)
     if pairing.refusal:
-        m.report.misshapen[shown(path)] = pairing.refusal
-        return given(target)
-    entries = _match_entries(m, live, saved, pairing, (*path, "state"))
-    groups = match_options(m, live, [] if pairing.moved else saved.groups, path)
-    rest = _match_rest(m, live, saved, path)
+        matcher.report.misshapen[shown(path)] = pairing.refusal
+        return Keep(target)
+    entries = _match_entries(matcher, live, saved, pairing, (*path, "state"))
+    groups = match_options(matcher, live, [] if pairing.moved else saved.groups, path)
+    rest = _match_rest(matcher, live, saved, path)
 
-    def put() -> Any:
-        parts = {"state": Group(built(entries)), "param_groups": [built(g) for g in groups]}
-        state = OptimizerState(parts | built(rest), saved.meta)
-        if m.pure:
-            state._elsewhere = live.state._elsewhere
-            return state
-        live.put(state)
-        return target
-
-    return put
+    listed = Node([], {i: Node({}, options) for i, options in enumerate(groups)})
+    like = OptimizerState(meta=saved.meta)
+    like._elsewhere = live.state._elsewhere
+    state = Node(like, {"state": Node(Group(), entries), "param_groups": listed} | rest)
+    return state if matcher.pure else PutOptimizer(target, live, state)
 
 
-def _names_selected(m: Matching, live: LiveOptimizer, path: Path) -> bool:
+@dataclass(frozen=True)
+class PutOptimizer(Step):
+    optimizer: Any = field(repr=False)
+    live: LiveOptimizer
+    state: Step
+
+    def run(self, done: Done) -> Any:
+        self.live.put(self.state.run(done))
+        return self.optimizer
+
+
+def _names_selected(matcher: "Matcher", live: LiveOptimizer, path: Path) -> bool:
     """A parameter has a path even while it has no state."""
     slots = (slot for slots in live.groups for slot in slots)
-    return m.selection.everything or any(
-        [(*path, "state", s.names[0]) in m.selection for s in slots]
+    return matcher.selection.everything or any(
+        [(*path, "state", s.names[0]) in matcher.selection for s in slots]
     )
 
 
@@ -82,62 +96,62 @@ def _other_algorithm(saved: Mapping[str, Any], mine: Mapping[str, Any]) -> str |
 
 
 def _match_entries(
-    m: Matching, live: LiveOptimizer, saved: Saved, pairing: Pairing, path: Path
-) -> dict[Hashable, Build]:
+    matcher: "Matcher", live: LiveOptimizer, saved: Saved, pairing: Pairing, path: Path
+) -> Steps:
     """The state of each parameter, under its live name."""
     current = live.state["state"]
     found = {
-        slot.names[0]: own(m, saved.entries.get(name, {}), (*path, name))
+        slot.names[0]: own_value(matcher, saved.entries.get(name, {}), (*path, name))
         for slot, name in pairing.pairs
     }
     entries = {name: children(entry) or {} for name, entry in found.items()}
-    chosen = [s.names[0] for s, n in pairing.pairs if m.selected(entries[s.names[0]], (*path, n))]
+    chosen = [
+        s.names[0] for s, n in pairing.pairs if matcher.selected(entries[s.names[0]], (*path, n))
+    ]
     refused = dict(live.refuses({name: entries[name] for name in chosen}))
-    builds: dict[Hashable, Build] = {name: given(entry) for name, entry in current.items()}
+    steps: Steps = {name: Keep(entry) for name, entry in current.items()}
     for slot, name in pairing.pairs:
         mine, inner = slot.names[0], (*path, name)
-        if found[mine] is ABSENT or not m.selected(entries[mine], inner):
+        if found[mine] is ABSENT or not matcher.selected(entries[mine], inner):
             continue
-        parameter = _Parameter(m, live, slot, saved.notes.get(name), inner)
+        parameter = _Parameter(matcher, live, slot, saved.notes.get(name), inner)
         if not isinstance(found[mine], Mapping):
-            m.other_sort(None, found[mine], inner, "a dict")
+            matcher.other_type(None, found[mine], inner, "a dict")
         elif name in saved.elsewhere and mine not in live.state._elsewhere:
-            m.misfit(inner, "is held by other ranks in the source; go through a checkpoint")
+            matcher.misfit(inner, "is held by other ranks in the source; go through a checkpoint")
         elif why := refused.get(mine) or parameter.misfit(entries[mine]):
-            m.report.misshapen[shown(inner)] = why
+            matcher.report.misshapen[shown(inner)] = why
         elif not entries[mine]:
-            builds.pop(mine, None)
+            steps.pop(mine, None)
         elif slot.holds or saved.meta.get("everywhere"):
             old = current.get(mine, ABSENT)
-            builds[mine] = m.replace(old, entries[mine], inner, parameter.allocate)
-    return builds
+            steps[mine] = matcher.replace(old, entries[mine], inner, parameter.allocate)
+    return steps
 
 
-def _match_rest(
-    m: Matching, live: LiveOptimizer, saved: Saved, path: Path
-) -> dict[Hashable, Build]:
+def _match_rest(matcher: "Matcher", live: LiveOptimizer, saved: Saved, path: Path) -> Steps:
     """State under keys that are not parameters ("other"), and the keys that a subclass adds."""
-    builds: dict[Hashable, Build] = {}
+    steps: Steps = {}
     for key, old in live.state.items():
         if key in ("state", "param_groups") or key in saved.rest:
             continue
         if key != "other":
-            builds[key] = m.missing(old, (*path, key))
-        elif not m.selected(old, (*path, key)):
-            builds[key] = given(old)
+            steps[key] = matcher.missing(old, (*path, key))
+        elif not matcher.selected(old, (*path, key)):
+            steps[key] = Keep(old)
     for key, value in saved.rest.items():
         if key == "other" or key in live.state:
-            builds[key] = m.replace(live.state.get(key, ABSENT), value, (*path, key))
+            steps[key] = matcher.replace(live.state.get(key, ABSENT), value, (*path, key))
         else:
-            m.extra(value, (*path, key))
-    return builds
+            matcher.extra(value, (*path, key))
+    return steps
 
 
 @dataclass
 class _Parameter:
     """A live parameter and its saved state at `path`. Another library's file has no `note`."""
 
-    m: Matching
+    matcher: "Matcher"
     live: LiveOptimizer
     slot: Slot
     note: Mapping[str, Any] | None
@@ -147,7 +161,7 @@ class _Parameter:
         """Why the saved state does not fit the parameter, if it does not."""
         wanted, note, shape_checked = self.slot.spec, self.note or {}, False
         for key, leaf in walk(entry, lambda node: type(node) is ByRank or is_array(node)):
-            if (*self.path, *key) not in self.m.selection:
+            if (*self.path, *key) not in self.matcher.selection:
                 continue
             role: str | None = leaf.policy if type(leaf) is ByRank else None
             if is_array(leaf):
@@ -165,8 +179,8 @@ class _Parameter:
             return f"saved for a parameter of shape {note['shape']}, and this one is {wanted}"
         return None
 
-    def allocate(self, source: Any, path: Path) -> Build | None:
-        m, saved, key = self.m, as_source(source, path), path[len(self.path) :]
+    def allocate(self, source: Any, path: Path) -> Step | None:
+        matcher, saved, key = self.matcher, as_source(source, path), path[len(self.path) :]
         role = self._role(key, saved.spec)
         dtype = self._dtype(saved) if role == "elementwise" else saved.spec.dtype
         spec, kind = Spec(saved.spec.shape, dtype), self._kind(key, saved)
@@ -174,16 +188,19 @@ class _Parameter:
         if target is None:
             return None
         held = as_local(target, path)
-        if fitting(m, held, source, path) is None:
-            return given(ABSENT)
-        if role == "elementwise" and not m.pure and self.slot.names[0] in self.live.state["state"]:
-            return m.fills.into(target, m.fills.tie(target), source, saved, path).result
+        if check_fit(matcher, held, source, path) is None:
+            return Keep(ABSENT)
+        if (
+            role == "elementwise"
+            and not matcher.pure
+            and self.slot.names[0] in self.live.state["state"]
+        ):
+            return matcher.fills.into(target, matcher.fills.tie(target), saved, path)
         # Arrays that were one stay one. But a flat parameter has one `step` for all its members,
         # which an optimizer that counts for each of them would then raise many times a step.
         apart = role == "elementwise" or self._is_stock or key == ("step",)
         like = id(self.live), held.spec, path if apart else None
-        make = partial(empty_like if m.pure else writable, target)
-        return m.fills.new(source, saved, path, make, like).result
+        return matcher.fills.new(Fill(path, saved, target, copy=matcher.pure), like)
 
     @property
     def _is_stock(self) -> bool:

@@ -1,28 +1,30 @@
-"""`restore` and `load`: match, check on all ranks, read, put in place."""
+"""One restore from top to bottom: match, check on all ranks, plan the reads, read, put back."""
 
 import os
 import time
 import warnings
 from dataclasses import asdict
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .. import late
-from ..arrays.jobs import MEMORY, io_timeout, run_jobs
+from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs
 from ..errors import CorruptError, MismatchError, StateTreeError
 from ..live.capture import Scope, require_tree
-from ..progress import Progress
+from ..progress import Progress, log_transfer
 from ..ranks.call import Call
 from ..ranks.world import TIMEOUT, World, find_world
 from ..saving.background import join_background_save
-from ..saving.save import check_memory, report
 from ..storage.disk import DIRECT_MEMORY
 from ..tree.nodes import Root
-from ..tree.paths import Globs, Selection
-from ..tree.values import Doc
+from ..tree.paths import Globs, Path, Selection, shown
 from .match import Matcher
-from .matching import ABSENT, Build
 from .open import Checkpoint, resolve
+from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report
+from .steps import ABSENT, STILL_META, Fill, RestorePlan, put_back, still_on_meta
+
+Tree = TypeVar("Tree")
 
 _CHANGED = "The tree was partly overwritten: restore it again before you use it."
 _UNCHANGED = "Nothing in the tree was changed."
@@ -30,7 +32,7 @@ _NAMED = 20  # paths in one warning
 
 
 def restore(
-    tree: Any,
+    tree: Tree,
     source: Any,
     *,
     only: Globs = None,
@@ -40,12 +42,12 @@ def restore(
     collective: bool = True,
     timeout: float = TIMEOUT,
     memory: int = MEMORY,
-) -> Any:
+) -> Tree:
     """Fill `tree` from `source`, a path or any tree, and return it.
 
     Modules, optimizers, tensors, objects with `load_state_dict` and mutable containers are filled
     in place; whatever is immutable is rebuilt in the result. Every rank of `group` calls this and
-    reads only what it holds, whatever the rank count or wrapper that saved.
+    reads only what it holds, whatever the world size or wrapper that saved.
 
     Everything is checked before anything changes: one `MismatchError` lists each missing, extra
     and misshapen leaf. `only` and `skip` are globs over paths such as "model/lm_head.*".
@@ -65,26 +67,28 @@ def restore(
                 raise TypeError("restore takes the tree first and the checkpoint second.")
             check_memory(memory)
             selection, saved = Selection(only, skip), resolve(source, tree)
-            seats = [(world.position, len(world.ranks))] if collective else _seats(find_world())
-            matcher = Matcher(Scope(tree).live, selection, world.rank, seats, pure=False)
-            build = matcher.match(tree, saved)
-            if warning := _check(matcher, saved, strict, call):
+            positions = _positions(world if collective else find_world(), alone=not collective)
+            matcher = Matcher(Scope(tree).live, selection, world.rank, positions, pure=False)
+            plan = matcher.plan(tree, saved)
+            if warning := _check_on_all_ranks(call, plan.report, saved, selection, strict):
                 warnings.warn(warning, stacklevel=2)
-            outcome = _CHANGED if matcher.fills.in_place else _UNCHANGED
-            _read(matcher, memory, "Restoring", world.is_coordinator, call)
+
+            outcome = _CHANGED if plan.in_place else _UNCHANGED
+            arrays = _read(plan, memory, world, call)
             call.barrier()  # no object takes its state unless every rank could read
+
             outcome = _CHANGED
-            result = _put(matcher, build)
+            result = put_back(plan, arrays.values)
             call.barrier()
     except BaseException as error:
         if not isinstance(error, MismatchError) or outcome:
-            _say(error, outcome or (_UNCHANGED if isinstance(error, CorruptError) else ""))
+            _add_to_message(error, outcome or _UNCHANGED * isinstance(error, CorruptError))
         raise
-    _warn(matcher)
+    _warn(plan, arrays.requantized)
     if world.is_coordinator:
         where = f"{'on this rank ' * (len(world.ranks) > 1)}from {_name(saved)}"
-        report("Restored", matcher.fills.nbytes, where, started)
-    return result
+        log_transfer("Restored", arrays.nbytes, where, started)
+    return cast(Tree, result)
 
 
 def load(source: Any, like: Any = None, *, memory: int = MEMORY) -> Any:
@@ -99,36 +103,57 @@ def load(source: Any, like: Any = None, *, memory: int = MEMORY) -> Any:
         raise TypeError(f"load takes the path first, and got {like!r} as `like`.")
     check_memory(memory)
     saved, world = resolve(source, like), find_world()
-    matcher = Matcher(Scope(like).live, Selection(), world.rank, _seats(world), pure=True)
-    build = matcher.replace(ABSENT, saved, ()) if like is None else matcher.match(like, saved)
-    matcher.settle().judge(_name(saved), (), strict=True, pure=True)
-    _read(matcher, memory, "Loading", world.is_coordinator)
-    result = _put(matcher, build)
-    _warn(matcher)
+    matcher = Matcher(Scope(like).live, Selection(), world.rank, _positions(world, True), pure=True)
+    plan = matcher.plan(ABSENT if like is None else like, saved)
+    plan.report.judge(_name(saved), (), strict=True, pure=True)
+    arrays = _read(plan, memory, world)
+    result = put_back(plan, arrays.values)
+    _warn(plan, arrays.requantized)
     return result
+
+
+class _Arrays(NamedTuple):
+    values: dict[Fill, Any]
+    nbytes: int
+    requantized: set[Path]
+
+
+def _read(plan: RestorePlan, memory: int, world: World, call: Call | None = None) -> _Arrays:
+    destinations = allocate(plan)
+    late.synchronize()
+    # Filling the page cache takes longer than reading the disk, so a restore goes past it. But
+    # replicas are read by several ranks, and people `load` one checkpoint again and again.
+    if call is None or memory < DIRECT_MEMORY:
+        reads = plan_reads(destinations)
+    else:
+        reads = plan_reads(destinations, "own" if len(find_world().ranks) > 1 else "all")
+    nbytes = sum([prod(read.box.shape) * read.source.spec.dtype.itemsize for read in reads])
+    requantized: set[Path] = set()
+    with Progress("Restoring" if call else "Loading", nbytes, world.is_coordinator) as progress:
+        run_jobs(progress.track(jobs_of(reads, requantized)), memory, call)
+    return _Arrays(finish(destinations), nbytes, requantized)
 
 
 def _name(saved: Any) -> str:
     return saved.path if isinstance(saved, Checkpoint) else "the source"
 
 
-def _seats(world: World) -> list[tuple[int, int]]:
+def _positions(world: World, alone: bool) -> list[tuple[int, int]]:
     """A rank that acts alone may read what it saved alone, or its share of what all saved."""
-    return [(0, 1), (world.position, len(world.ranks))]
+    return [(0, 1)] * alone + [(world.position, len(world.ranks))]
 
 
-def _check(matcher: Matcher, saved: Any, strict: bool, call: Call) -> str | None:
+def _check_on_all_ranks(
+    call: Call, report: Report, saved: Any, selection: Selection, strict: bool
+) -> str | None:
     """Raise on all ranks if the restore must not go on; else give its warning, if it has one."""
     stored = saved._stored if isinstance(saved, Checkpoint) else None
-
-    def judge(messages: list[list[Doc]]) -> Doc:
+    warning = None
+    if messages := call.gather([asdict(report), stored and stored.manifest.id, _name(saved)]):
         _require_one_checkpoint([(found, where) for _, found, where in messages], call.world)
         joined = Report.join([doc for doc, *_ in messages])
-        return joined.judge(_name(saved), matcher.selection.globs, strict, pure=False)
-
-    message = [asdict(matcher.settle()), stored and stored.manifest.id, _name(saved)]
-    warning: str | None = call.all_reduce(message, judge)
-    return warning
+        warning = joined.judge(_name(saved), selection.globs, strict, pure=False)
+    return cast(str | None, call.broadcast(warning))
 
 
 def _require_one_checkpoint(opened: list[tuple[str | None, str]], world: World) -> None:
@@ -141,26 +166,7 @@ def _require_one_checkpoint(opened: list[tuple[str | None, str]], world: World) 
             )
 
 
-def _read(matcher: Matcher, memory: int, label: str, show: bool, call: Call | None = None) -> None:
-    for prepare in matcher.before:
-        prepare()
-    # People `load` the same checkpoint again and again, so that always fills the page cache.
-    once, alone = not matcher.pure and memory >= DIRECT_MEMORY, len(find_world().ranks) == 1
-    jobs = matcher.fills.jobs(lambda held: once and (alone or not held.has_replicas()))
-    late.synchronize()
-    with Progress(label, matcher.fills.nbytes, show) as progress:
-        run_jobs(progress.track(jobs), memory, call)
-    matcher.fills.finish()
-
-
-def _put(matcher: Matcher, build: Build) -> Any:
-    result = build()
-    for check in matcher.after:
-        check()
-    return result
-
-
-def _say(error: BaseException, text: str) -> None:
+def _add_to_message(error: BaseException, text: str) -> None:
     """Add a sentence to the error's own message, where people and logs will see it."""
     if not text:
         return
@@ -174,11 +180,13 @@ def _say(error: BaseException, text: str) -> None:
         error.add_note(text)
 
 
-def _warn(matcher: Matcher) -> None:
-    found = dict(matcher.warnings)
-    if matcher.fills.requantized:
+def _warn(plan: RestorePlan, requantized: set[Path]) -> None:
+    found = dict(plan.warnings)
+    if on_meta := list(map(shown, still_on_meta(plan))):
+        found[STILL_META] = on_meta
+    if requantized:
         text = "The optimizer's blocks are not the saved ones, so these were quantized once more"
-        found[text] = sorted(matcher.fills.requantized)
+        found[text] = sorted(map(shown, requantized))
     for text, paths in found.items():
         paths = list(dict.fromkeys(paths))
         more = f", and {len(paths) - _NAMED:,} more" * (len(paths) > _NAMED)

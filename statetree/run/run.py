@@ -10,7 +10,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from .. import late
-from ..arrays.jobs import MEMORY, io_timeout
+from ..arrays.jobs import MEMORY, check_memory, io_timeout
 from ..errors import StateTreeError
 from ..format.manifest import MANIFEST
 from ..live.capture import require_tree
@@ -20,7 +20,7 @@ from ..restoring.open import Checkpoint, open
 from ..restoring.restore import restore
 from ..saving import background
 from ..saving.background import join_background_save
-from ..saving.save import Request, begin, check_layout, check_memory, check_replicas, save_now
+from ..saving.save import Request, begin, check_layout, check_replicas, save_now
 from ..saving.save_async import save_later
 from ..storage.folder import PathLike, locate
 from ..tree.paths import Globs

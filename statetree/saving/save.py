@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .. import late
-from ..arrays.jobs import MEMORY, io_timeout, run_jobs
+from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs
 from ..arrays.local import take_all
 from ..arrays.source import Array
 from ..errors import StateTreeError
@@ -16,7 +16,7 @@ from ..format import manifest
 from ..format.form import Write
 from ..format.manifest import Manifest
 from ..live.capture import capture, require_tree
-from ..progress import Progress, size_text
+from ..progress import Progress, log_transfer
 from ..ranks.call import Call
 from ..ranks.world import TIMEOUT, World, find_world
 from ..storage import commit, writer
@@ -120,12 +120,6 @@ def check_replicas(replicas: Mode) -> Mode:
     return replicas
 
 
-def check_memory(memory: int) -> int:
-    if not isinstance(memory, int) or memory < 1 << 20:
-        raise ValueError(f"memory is a number of bytes, at least 1 MiB; got {memory!r}.")
-    return memory
-
-
 def save_now(call: Call, tree: Any, request: Request) -> None:
     mine = look_at(tree, call.world)
     draft, share = plan(call, mine, request.layout, request.memory, request.replicas)
@@ -170,7 +164,7 @@ def store(
     call.all_reduce((), lambda _: finish())
     if world.is_coordinator:
         nbytes = sum(entry.form.spec.nbytes for entry in placed.arrays)
-        report("Saved", nbytes, f"to {folder}", request.started)
+        log_transfer("Saved", nbytes, f"to {folder}", request.started)
 
 
 def _claim(call: Call, request: Request, draft: Manifest) -> tuple[Manifest, Callable[[], None]]:
@@ -201,9 +195,3 @@ def _claim(call: Call, request: Request, draft: Manifest) -> tuple[Manifest, Cal
             f"{url}. All ranks must save to one path, on storage that they share."
         )
     return replace(draft, id=id, generation=generation), finish
-
-
-def report(verb: str, nbytes: int, where: str, started: float) -> None:
-    seconds = max(time.monotonic() - started, 1e-9)
-    size, rate = size_text(nbytes), size_text(nbytes / seconds)
-    log.info("%s %s %s in %.2f s (%s/s)", verb, size, where, seconds, rate)

@@ -14,7 +14,7 @@ from .. import late
 from ..arrays import staging
 from ..arrays.coding import Coded
 from ..arrays.jobs import BLOCK, THREADS, Job, run_jobs
-from ..arrays.kinds import Part, require_kind
+from ..arrays.kinds import NUMPY, Part, require_kind
 from ..arrays.local import LocalArray
 from ..arrays.source import Array, Source, copy
 from ..format.form import Write
@@ -55,7 +55,7 @@ def copy_all(mine: Description, memory: int, call: Call) -> Description:
 
     new = {
         id(held): LocalArray(
-            held.spec, held.kind, [Part(r, copied(x)) for r, x in held.parts], held.flat
+            None, NUMPY, held.spec, [Part(r, copied(x)) for r, x in held.parts], held.flat
         )
         for held in arrays
     }

@@ -15,7 +15,7 @@ import numpy as np
 import statetree as st
 from statetree.arrays.jobs import MEMORY
 from statetree.format import manifest
-from statetree.format.form import Write
+from statetree.format.objects import Write
 from statetree.ranks.world import World
 from statetree.saving.describe import describe
 from statetree.saving.planning import plan

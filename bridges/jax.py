@@ -197,7 +197,8 @@ class JaxKind(ArrayKind):
     def to_host(self, copies: Sequence[Copy]) -> None:
         with jax.enable_x64(True):
             for values, data in copies:
-                copy(values, np.asarray(data.copy()))  # JAX keeps a host copy as long as its array
+                # JAX keeps an array's host copy for as long as the array, so it is a copy's.
+                copy(values, data if isinstance(data, np.ndarray) else np.asarray(data.copy()))
 
     def from_host(self, copies: Sequence[Copy]) -> None:
         for values, window in copies:

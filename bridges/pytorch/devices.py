@@ -53,11 +53,11 @@ def copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Copy the second tensor of each pair into the first, and wait once for each device."""
     queued: dict[torch.device, bool] = {}
     try:
-        for target, source in pairs:
-            device = source.device if target.is_cpu else target.device
-            if device not in queued:
-                queued[device] = has_streams(device)
-            with torch.inference_mode(target.is_inference()), torch.no_grad():
+        with torch.inference_mode():  # in which any tensor may be written to
+            for target, source in pairs:
+                device = source.device if target.is_cpu else target.device
+                if device not in queued:
+                    queued[device] = has_streams(device)
                 # torch would conjugate on the host, before a queued copy has arrived there.
                 target.copy_(source.resolve_conj().resolve_neg(), non_blocking=queued[device])
     finally:

@@ -26,6 +26,7 @@ from .meta import default_device
 # NumPy cannot take these dtypes from torch, so their bits cross as integers.
 _BITS = {getattr(torch, name): name for name in ML_DTYPES if hasattr(torch, name)}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # which torch copies faster than NumPy
+_LONG = 256 << 10  # bytes from which that makes up for wrapping the target in a tensor
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _INTEGERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
@@ -171,10 +172,12 @@ class TensorKind(ArrayKind):
         for values, data in copies:
             if not data.is_cpu:
                 queued.append((from_numpy(values), data))
-            elif data.dtype in _FLOATS:
+            elif values.nbytes >= _LONG and data.dtype in _FLOATS:
                 from_numpy(values).copy_(data)
             else:
-                copy(values, to_numpy(data.resolve_conj().resolve_neg()))
+                found = self.view(data)
+                found = to_numpy(data.resolve_conj().resolve_neg()) if found is None else found
+                (np.copyto if found.dtype == values.dtype else copy)(values, found)
         devices.copy(queued)
 
     def from_host(self, copies: Sequence[Copy]) -> None:

@@ -12,8 +12,8 @@ from . import staging
 from .coding import Coded
 from .jobs import BLOCK
 from .kinds import ArrayKind, require_kind
-from .local import as_local
-from .source import Array
+from .local import LocalArray, as_local
+from .source import Array, Source
 
 ON_DEVICE = 1 << 32  # set in the checksums that a device made, which are not the host's
 _SMALL = 1024  # elements: so few are quicker to copy than to hash
@@ -60,3 +60,12 @@ def checksums(groups: Sequence[Sequence[Any]], on_device: bool = True) -> list[i
 def _blocks(array: Any) -> Any:
     held = as_local(array)
     return map(held.take, blocks(Box.whole(held.spec.shape), BLOCK // held.spec.dtype.itemsize))
+
+
+def compared_data(source: Source, region: Box | None = None) -> list[Any]:
+    """The local arrays whose checksum stands for `region`. Of a lazy array, only its start does."""
+    if not isinstance(source, LocalArray):
+        return [source.take(next(blocks(Box.whole(source.spec.shape), _SMALL)))]
+    # A flat shard that is the whole array is stored in the array's own shape.
+    exact = [part.data for part in source.parts if part.region == region]
+    return exact or [part.data for part in source.parts]

@@ -1,5 +1,6 @@
 """Runs jobs on a few threads, under one limit on the bytes that they hold."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -188,3 +189,18 @@ def check_memory(memory: int) -> int:
     if not isinstance(memory, int) or memory < 1 << 20:
         raise ValueError(f"memory is a number of bytes, at least 1 MiB; got {memory!r}.")
     return memory
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Around a loop over leaves, whose short-lived records would set off full collections.
+
+    With torch imported, one of those takes as long as planning ten thousand leaves.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

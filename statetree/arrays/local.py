@@ -101,10 +101,10 @@ def local(array: Any) -> Any:
     return array.data if isinstance(array, Shard) else array
 
 
-def as_local(array: Any, path: Path = ()) -> LocalArray:
+def as_local(array: Any, path: Path = (), kind: ArrayKind | None = None) -> LocalArray:
     """The parts of a tensor, array or `Shard`, without a copy."""
     data = array.data if isinstance(array, Shard) else array
-    kind = kind_of(data) or require_kind(data)
+    kind = kind or kind_of(data) or require_kind(data)
     try:
         spec, parts = kind.describe(data)
         if data is array:
@@ -139,16 +139,19 @@ def has_data(array: Any) -> bool:
 
 def take_all(reads: Sequence[tuple[Source, Box, bool]]) -> list[Array]:
     """`source.take(region, flat)` of each, with one wait for all that are on a device."""
-    found = [
-        s.find(region, flat) if isinstance(s, LocalArray) else None for s, region, flat in reads
-    ]
-    values = iter(staging.host_values([data for data in found if data is not None]))
-    return [
-        source.take(region, flat)
-        if data is None
-        else next(values).astype(source.spec.dtype, copy=False)  # to the native byte order
-        for (source, region, flat), data in zip(reads, found, strict=True)
-    ]
+    values: list[Any] = []
+    staged: dict[int, Any] = {}
+    for source, region, flat in reads:
+        if not isinstance(source, LocalArray) or (data := source.find(region, flat)) is None:
+            values.append(source.take(region, flat))
+        elif (view := source.array_kind.view(data)) is not None:
+            values.append(view.astype(source.spec.dtype, copy=False))  # in the native byte order
+        else:
+            staged[len(values)] = data
+            values.append(None)
+    for number, array in zip(staged, staging.host_values(list(staged.values())), strict=True):
+        values[number] = array
+    return values
 
 
 def _piece(region: Box, data: Coded) -> CodedPiece:

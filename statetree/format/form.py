@@ -11,7 +11,7 @@ from math import gcd, isqrt, prod
 from typing import Any, NamedTuple
 
 from ..arrays.coding import Coding
-from ..sharding.box import Box, Shape, ceil_div, cells, cover_fault, unravel
+from ..sharding.box import Box, Shape, ceil_div, cells, cover_fault
 from ..sharding.mesh import MAX_RANKS
 from ..sharding.ranks import RankSet, members, rank_runs
 from ..sharding.shardings import BoxSharding, Sharding
@@ -193,13 +193,6 @@ class Form:
             tiles.append(Tile(f"{name}/{part}", grid, box))
         return tiles
 
-    def objects(self, region: Box, start: int = 0, step: int = 1) -> Iterator[tuple[Tile, Shape]]:
-        """Every `step`-th object of each of the region's tiles, as its cell in the tile's grid."""
-        for tile in self.tiles(region):
-            span = tile.cells
-            for n in range(start, span.size, step):
-                yield tile, Box(unravel(n, span.shape), ()).moved(span.offset).offset
-
     def to_json(self) -> dict[str, Any]:
         spec = self.spec
         doc = {"shape": list(spec.shape), "dtype": dtype_name(spec.dtype), "kind": self.kind}
@@ -257,8 +250,7 @@ class Form:
         return form
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(NamedTuple):
     """An array of a checkpoint: stored under `key`, or kept in the manifest as base64 `data`.
 
     `label` is how the ranks that are saving know it.
@@ -269,19 +261,6 @@ class Entry:
     key: str | None = None
     data: str | None = None
     first: int = 0
-
-
-class Write(NamedTuple):
-    """One object: the `cell` of `tile`'s grid, which stores `region` of the array `entry`."""
-
-    entry: Entry
-    region: Box
-    tile: Tile
-    cell: Shape
-
-    @property
-    def nbytes(self) -> int:
-        return self.tile.grid.box(self.cell).size * self.tile.grid.dtype.itemsize
 
 
 def _count(value: Any) -> int:

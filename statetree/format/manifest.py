@@ -204,6 +204,7 @@ def _are_sound(keys: list[str]) -> bool:
     )
 
 
+_UNQUOTED = re.compile(r"[\w.-]*", re.ASCII)
 _LONGEST_NAME = 120
 _LONGEST_KEY = 700  # S3 allows 1,024 bytes, with the user's prefix
 
@@ -216,7 +217,8 @@ def folder_names(keys: Iterable[Hashable]) -> list[str]:
     """
     found, taken = [], set()
     for position, key in enumerate(keys):
-        name = quote(str(key), safe="", errors="surrogatepass").replace("~", "%7E")
+        if not _UNQUOTED.fullmatch(name := str(key)):
+            name = quote(name, safe="", errors="surrogatepass").replace("~", "%7E")
         if name.lower() == "zarr.json" or name.startswith("__"):
             name = f"%{ord(name[0]):02X}{name[1:]}"
         if name.endswith((".", ".__lock")):  # tensorstore keeps the second for itself

@@ -8,25 +8,25 @@ alone.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import islice
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from fastcrc.crc32 import iscsi
 
 from ..arrays.source import Array
 from ..errors import Damaged
-from ..sharding.box import Box, Shape, ceil_div, points
+from ..sharding.box import Box, Shape, ceil_div, points, unravel
 from ..sharding.spec import dtype_name
 from ..tree.values import Doc, dumps
-from .form import Form, Grid, Tile
+from .form import Entry, Form, Grid, Tile
 
 _TRAILER = struct.Struct("<IQ")
 TRAILER = _TRAILER.size
+_LONG = 64 << 10  # NumPy lets other threads run during a copy, which pays only for a long one
 
 crc32c: Any = iscsi  # it takes any contiguous buffer, though its stubs say bytes
 
@@ -57,6 +57,48 @@ def index(room: Shape, counts: Shape, chunk_bytes: int) -> bytes:
     return data + struct.pack("<I", crc32c(data))
 
 
+class StoredObject(NamedTuple):
+    """The `cell` of `tile`'s grid, which stores `region`. Arrays that are alike share these."""
+
+    region: Box
+    tile: Tile
+    cell: Shape
+    name: str  # what follows its array's key
+    box: Box  # of the leaf or, if `flat`, of it flattened; or of the region's `part`
+    flat: bool
+    part: str  # "codes" or "scales" of low-bit data, or empty
+    nbytes: int
+    size: int  # encoded
+    index: bytes  # type: ignore[assignment]
+
+
+class Write(NamedTuple):
+    leaf: int  # its number in the flattened tree
+    entry: Entry
+    object: StoredObject
+
+
+def objects_of(form: Form, region: Box, start: int = 0, step: int = 1) -> Iterator[StoredObject]:
+    """Every `step`-th object of each of the region's tiles."""
+    for tile in form.tiles(region):
+        grid, span, part = tile.grid, tile.cells, tile.name[1:].partition("/")[2]
+        for n in range(start, span.size, step):
+            cell = Box(unravel(n, span.shape), ()).moved(span.offset).offset
+            box = grid.box(cell)
+            yield StoredObject(
+                region,
+                tile,
+                cell,
+                tile.name + object_name(cell),
+                box.moved(region.offset) if form.pieces and not part else box,
+                form.flat,
+                part,
+                box.size * grid.dtype.itemsize,
+                object_size(grid, box.shape),
+                index(grid.chunks, chunk_counts(grid, box.shape), grid.chunk_bytes),
+            )
+
+
 def seal(save_id: str, key: str) -> int:
     """The number from which the stamps of the object `key` are made."""
     return int.from_bytes(blake2b(f"{save_id}/{key}".encode(), digest_size=8).digest(), "little")
@@ -72,29 +114,32 @@ def as_bytes(values: Array) -> Array:
     return values.reshape(-1).view(np.uint8)
 
 
-def encode(values: Array, grid: Grid, seal: int) -> list[Any]:
-    """The object that holds `values`, as buffers to join. Whole chunks are not copied."""
-    counts = (1,) * values.ndim if values.shape == grid.chunk else chunk_counts(grid, values.shape)
-    chunks: list[Array] = []
-    if values.flags.c_contiguous and values.shape[1:] == grid.chunk[1:]:
-        whole = values.shape[0] // grid.chunk[0]
-        chunks += list(
-            as_bytes(values)[: whole * grid.chunk_bytes].reshape(whole, grid.chunk_bytes)
-        )
-    if len(chunks) < prod(counts):
-        for cell in islice(points(Box.whole(counts)), len(chunks), None):
-            part = values[
-                tuple(slice(i * n, i * n + n) for i, n in zip(cell, grid.chunk, strict=True))
-            ]
-            if part.shape != grid.chunk:
-                padded = np.zeros(grid.chunk, grid.dtype)
-                padded[tuple(map(slice, part.shape))] = part
-                part = padded
-            chunks.append(as_bytes(np.ascontiguousarray(part)))
-    buffers: list[Any] = []
-    for number, chunk in enumerate(chunks):
-        buffers += chunk, trailer(chunk, seal, number)
-    return [*buffers, index(grid.chunks, counts, grid.chunk_bytes)]
+def encode(out: Array, writes: Sequence[Write], values: Sequence[Array], save_id: str) -> None:
+    """Fill `out` with these objects, end to end."""
+    view, at = out.data, 0
+    for (_, entry, stored), array in zip(writes, values, strict=True):
+        grid, first = stored.tile.grid, seal(save_id, f"{entry.key}{stored.name}")
+        size = grid.chunk_bytes
+        # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
+        array = array.astype(grid.dtype, copy=False)
+        for number, part in enumerate([array] if array.shape == grid.chunk else _cut(array, grid)):
+            if part.shape == grid.chunk and size < _LONG:
+                view[at : at + size] = part.tobytes()
+            else:
+                if part.shape != grid.chunk:
+                    out[at : at + size] = 0
+                np.ndarray(grid.chunk, grid.dtype, out, at)[tuple(map(slice, part.shape))] = part
+            view[at + size : at + size + TRAILER] = trailer(view[at : at + size], first, number)
+            at += size + TRAILER
+        view[at : at + len(stored.index)] = stored.index
+        at += len(stored.index)
+
+
+def _cut(values: Array, grid: Grid) -> Iterator[Array]:
+    for cell in points(Box.whole(chunk_counts(grid, values.shape))):
+        yield values[
+            tuple([slice(i * n, i * n + n) for i, n in zip(cell, grid.chunk, strict=True)])
+        ]
 
 
 def check(buffers: Sequence[Any], seal: int, first: int) -> None:
@@ -116,6 +161,10 @@ _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "c
 
 def group_json(attributes: dict[str, Any] | None = None) -> Doc:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def root_group_json(save_id: str, layout: str) -> Doc:
+    return group_json({"statetree": save_id, "layout": layout})
 
 
 def array_json(grid: Grid, attributes: dict[str, Any]) -> Doc:
@@ -163,8 +212,6 @@ def parent_groups(keys: list[str]) -> list[str]:
     return list(found)
 
 
-T = TypeVar("T")
-
 PACK = 20 << 20
 
 
@@ -176,15 +223,14 @@ def index_name(rank: int) -> str:
     return f"packs/{rank}/index"
 
 
-def fill_packs(objects: Iterable[tuple[str, int, T]], limit: int) -> tuple[list[list[T]], bytes]:
-    """Group `(key, size, item)` into packs of at most `limit` bytes, and make their index."""
-    packs: list[list[T]] = []
+def fill_packs(keys: list[str], sizes: list[int], limit: int) -> tuple[list[slice], bytes]:
+    """Cut a writer's objects into packs of at most `limit` bytes, and make their index."""
+    starts: list[int] = []
     places, used = {}, 0
-    for key, size, item in objects:
-        if not packs or used + size > limit:
-            packs.append([])
+    for number, (key, size) in enumerate(zip(keys, sizes, strict=True)):
+        if not starts or used + size > limit:
+            starts.append(number)
             used = 0
-        packs[-1].append(item)
-        places[key] = len(packs) - 1, used
+        places[key] = len(starts) - 1, used
         used += size
-    return packs, dumps(places)
+    return list(map(slice, starts, [*starts[1:], len(keys)])), dumps(places)

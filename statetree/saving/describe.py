@@ -1,189 +1,272 @@
-"""What one rank tells the others about its tree: its structure, values and specs, but no data."""
+"""Flattens a tree once, and describes it for the other ranks: structure, specs and small values."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import blake2b
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
-from ..arrays.checksums import checksums
+from .. import late
+from ..arrays.checksums import checksums, compared_data
 from ..arrays.coding import Coded, Coding
-from ..arrays.kinds import require_kind
-from ..arrays.local import LocalArray, as_source, has_data, identity, is_array, local, take_all
+from ..arrays.kinds import kind_of
+from ..arrays.local import LocalArray, as_local, as_source, has_data, identity, take_all
 from ..arrays.source import Source
 from ..errors import StateTreeError
 from ..format.form import Form
-from ..sharding.box import Box
-from ..sharding.ranks import Policy
+from ..live.capture import flatten_live
+from ..sharding.box import Box, Shape
 from ..sharding.shardings import BoxSharding
 from ..sharding.spec import Shard, Spec
-from ..tree.codec import encode
-from ..tree.nodes import walk
+from ..tree.codec import EncodedStructure, encode_leaf, encode_structure
+from ..tree.nodes import SCALARS, Structure
 from ..tree.paths import Path, shown
-from ..tree.states import ModelState, OptimizerState
 from ..tree.values import Doc, dumps, to_base64
-from .replicas import Unchecked, compared_data
+from .variants import items, tag, with_items
 
 
-@dataclass
-class Description:
-    """`tree` names each array by a label, its path's repr, and its spec by an id in `forms`.
+class ArrayFacts(NamedTuple):
+    """All that planning needs to know of an array."""
 
-    An array's node may also have its `data` (if it is 0-d or empty), a `sum` of its values (if
-    each rank keeps its own where they differ), its `region` (a `Shard` without a sharding), the id
-    of its `coding`, and the `tie` that it shares with other names.
-    """
+    spec: Spec
+    kind: str
+    is_split: bool  # whether the ranks hold the parts that the spec's sharding gives them
+    is_lazy: bool = False
+    is_here: bool = True  # False for a 0-d array that only other ranks hold
+    region: tuple[Box, bool] | None = None  # of a `Shard` without a sharding, and if it is flat
+    coding: Coding | None = None
+    plain: tuple[Shape, ...] = ()  # where a low-bit array has pieces of plain values
 
-    rank: int
-    compare: bool  # whether there are other ranks, whose replicas must equal ours
-    tree: Doc = None
-    forms: dict[str, Doc] = field(default_factory=dict)
-    sources: dict[str, Source] = field(default_factory=dict)
-    unchecked: dict[str, Unchecked] = field(default_factory=dict)
-    _ids: dict[Hashable, str] = field(default_factory=dict)
-    _specs: list[Spec] = field(default_factory=list)  # keeps those alive whose ids are keys
-    # Arrays whose `data` or `sum` is still to be read, each with the nodes of all its names.
-    _scalars: list[tuple[Source, list[Doc]]] = field(default_factory=list)
-    _summed: list[tuple[Source, list[Doc]]] = field(default_factory=list)
-    _ties: dict[Hashable, list[Doc]] = field(default_factory=dict)
 
-    def add(self, leaf: Any, path: Path, policy: Policy) -> Doc | None:
-        if isinstance(leaf, Spec):
-            raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
-        if not is_array(leaf):
-            return None
-        if not has_data(leaf):
+@dataclass(frozen=True)
+class FlatState:
+    """A captured tree. Each list has an item for each leaf, which is None unless it is an array."""
+
+    structure: Structure
+    leaves: list[Any]
+    sources: list[Any]
+    facts: list[ArrayFacts | None]
+    ties: dict[int, int]  # for each later name of an array, the number of its first
+
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for trees that differ only in values. A repr tells the keys 1 and True apart."""
+        return repr(self.structure), self.facts, self.ties
+
+
+def flatten_state(tree: Any, rank: int) -> FlatState:
+    """Raises for an array that cannot be saved. No data is read."""
+    leaves, structure = flatten_live(tree)
+    late.synchronize()
+    with suppress(TypeError, ValueError):  # paths are worked out only for an error's sake
+        return _classify(structure, leaves, repeat(()), rank)
+    return _classify(structure, leaves, encode_structure(structure).paths, rank)
+
+
+def _classify(
+    structure: Structure, leaves: list[Any], paths: Iterable[Path], rank: int
+) -> FlatState:
+    state = FlatState(structure, leaves, [None] * len(leaves), [None] * len(leaves), {})
+    firsts: dict[Hashable, int] = {}
+    usual: dict[int, ArrayFacts] = {}  # by the id of the spec, which alike arrays share
+    for number, (leaf, path) in enumerate(zip(leaves, paths, strict=False)):
+        kind = None if type(leaf) in SCALARS else kind_of(leaf)
+        if kind is None and not isinstance(leaf, Source | Shard):
+            if isinstance(leaf, Spec):
+                raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
+            continue
+        if not (kind.has_data(leaf) if kind else has_data(leaf)):
             raise ValueError(
                 f"{shown(path)} has no data to save: it is on the meta device, or was deleted or "
                 "donated."
             )
-        label, tied = repr(path), self._ties.setdefault(identity(leaf), [])
-        if tied:
-            first = tied[0]["label"]
-            doc = tied[0] | {"label": label}
-            self.sources[label] = self.sources[first]
-            if first in self.unchecked:
-                self.unchecked[label] = self.unchecked[first]._replace(path=path)
+        first = firsts.setdefault(kind.identity(leaf) if kind else identity(leaf), number)
+        if first != number:
+            state.ties[number] = first
+        source: Any = as_local(leaf, path, kind) if kind else as_source(leaf, path)
+        if kind and source.parts and type(source.parts[0].data) is not Coded:
+            facts = usual.get(id(source.spec))
+            if facts is None:
+                facts = usual[id(source.spec)] = _local_facts(source, path, rank)
+        elif type(source) is LocalArray:
+            facts = _local_facts(source, path, rank)
         else:
-            source = self.sources[label] = as_source(leaf, path)
-            doc = {"type": "array", "label": label}
-            if isinstance(source, LocalArray):
-                doc |= self._in_memory(leaf, source, path)
-            else:
-                doc |= self._lazy(source)
-            self._note_values(doc, source, path, policy, tied)
-        doc["policy"] = policy
-        tied.append(doc)
-        return doc
+            facts = _lazy_facts(source, rank)
+        state.sources[number], state.facts[number] = source, facts
+    return state
 
-    def _note_values(
-        self, doc: Doc, source: Source, path: Path, policy: Policy, docs: list[Doc]
-    ) -> None:
-        spec = source.spec
-        if not spec.size:
-            doc["data"] = ""
-        elif not spec.shape:
-            if not source.lacks(Box.whole(())):
-                self._scalars.append((source, docs))
-        elif self.compare:
-            is_sharded = "region" in doc or self.forms[doc["form"]]["split"]
-            if policy in ("same", "declared", "own") or (
-                is_sharded and isinstance(source, LocalArray)
-            ):
-                self.unchecked[doc["label"]] = Unchecked(path, source, policy == "declared")
-            else:
-                self._summed.append((source, docs))
 
-    def read_values(self) -> None:
-        """All at once, so that a device is not waited for leaf by leaf."""
-        scalars = take_all([(source, Box.whole(()), False) for source, _ in self._scalars])
-        for (_, docs), values in zip(self._scalars, scalars, strict=True):
-            for doc in docs:
-                doc["data"] = to_base64(values.tobytes())
-        sums = checksums([compared_data(source) for source, _ in self._summed])
-        for (_, docs), checksum in zip(self._summed, sums, strict=True):
-            for doc in docs:
-                doc["sum"] = checksum
-        self._scalars, self._summed = [], []
+def _local_facts(array: LocalArray, path: Path, rank: int) -> ArrayFacts:
+    leaf, spec, region = array.array, array.spec, None
+    if isinstance(leaf, Shard) and leaf.sharding is None:
+        region = leaf.region, leaf.flat
+    elif isinstance(leaf, Shard) and not _is_in_place(leaf, rank):
+        raise ValueError(f"{shown(path)} is not where its sharding puts rank {rank}.")
+    is_split = bool(spec.sharding) and (isinstance(leaf, Shard) or array.array_kind.over_ranks)
+    if not spec.shape or not spec.size:
+        is_here = bool(spec.shape) or not array.lacks(Box.whole(()))
+        return ArrayFacts(spec, array.kind, is_split, is_here=is_here)
+    data = array.parts[0].data if array.parts else None
+    coding = data.coding if isinstance(data, Coded) else None
+    return ArrayFacts(spec, array.kind, is_split, region=region, coding=coding)
 
-    def _in_memory(self, leaf: Any, held: LocalArray, path: Path) -> dict[str, Any]:
-        spec = held.spec
-        by_hand = isinstance(leaf, Shard) and leaf.sharding is None
-        if isinstance(leaf, Shard) and not _is_in_place(leaf, self.rank):
-            raise ValueError(f"{shown(path)} is not where its sharding puts rank {self.rank}.")
-        split = bool(spec.sharding) and (
-            isinstance(leaf, Shard) or require_kind(local(leaf)).over_ranks
+
+def _is_in_place(shard: Shard, rank: int) -> bool:
+    assert shard.sharding is not None
+    expected = [region for region in shard.sharding.regions(shard.shape, rank) if region.size]
+    return shard.flat == shard.sharding.flat and expected == [shard.region][: shard.region.size]
+
+
+def _lazy_facts(source: Source, rank: int) -> ArrayFacts:
+    """Any rank can write any part of a lazy array. Only low-bit pieces stay as they are cut."""
+    spec = Spec(source.spec.shape, source.spec.dtype)
+    pieces = list(source.coded(Box.whole(spec.shape))) if spec.shape and spec.size else []
+    if not pieces:
+        return ArrayFacts(spec, source.kind, False, is_lazy=True)
+    if len(regions := source.regions()) > 1:
+        spec = Spec(spec.shape, spec.dtype, BoxSharding({rank: regions}))
+    plain = tuple(sorted(region.offset for region in set(regions) - {p.box for p in pieces}))
+    is_split, coding = spec.sharding is not None, pieces[0].coding
+    return ArrayFacts(spec, source.kind, is_split, is_lazy=True, coding=coding, plain=plain)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What stays the same from save to save of one tree. `read_values` adds the rest.
+
+    An array's node names it by a `label`, its path's repr, and its spec by an id in `forms`. It may
+    also have its `region`, the id of its `coding`, and the `tie` that it shares with other names.
+    """
+
+    signature: tuple[object, ...]
+    structure: EncodedStructure
+    nodes: list[Doc] = field(default_factory=list)  # for each leaf; None unless it is an array
+    forms: dict[str, Doc] = field(default_factory=dict)
+    numbers: dict[str, int] = field(default_factory=dict)  # of the leaves, by label
+    # The numbers of the leaves that are:
+    values: list[int] = field(default_factory=list)  # plain values
+    scalars: list[int] = field(default_factory=list)  # 0-d arrays, which the manifest holds
+    summed: list[int] = field(default_factory=list)  # kept for each rank if their checksums differ
+    bulk: set[int] = field(default_factory=set)  # planned without a look at their values
+
+
+def describe(state: FlatState, is_alone: bool) -> Description:
+    structure = encode_structure(state.structure)
+    found = Description(state.signature, structure)
+    if is_alone:
+        _require_whole_optimizers(structure)
+    known: dict[int, dict[str, Doc]] = {}
+    for number, facts in enumerate(state.facts):
+        if facts is None:
+            found.nodes.append(None)
+            found.values.append(number)
+            continue
+        if id(facts) not in known:
+            known[id(facts)] = _array_node(facts, found.forms)
+        label = repr(structure.paths[number])
+        found.nodes.append(
+            known[id(facts)] | {"label": label, "policy": structure.policies[number]}
         )
-        facts: dict[str, Any] = {"form": self._form(spec, held.kind, split)}
-        if not spec.shape or not spec.size:
-            return facts
-        if held.parts and isinstance(data := held.parts[0].data, Coded):
-            facts["coding"] = self._coding(data.coding)
-        if by_hand:
-            facts["region"] = [list(leaf.region.offset), list(leaf.region.shape), leaf.flat]
-        return facts
+        found.numbers[label] = number
+        if not facts.spec.shape:
+            found.scalars.extend([number] * facts.is_here)
+        elif 0 not in facts.spec.shape:
+            policy = structure.policies[state.ties.get(number, number)]
+            is_sharded = (facts.is_split or facts.region) and not facts.is_lazy
+            if is_alone or is_sharded or policy in ("same", "declared", "own"):
+                found.bulk.add(number)
+            else:
+                found.summed.append(number)
+    names: dict[int, list[Doc]] = {}
+    for number, first in state.ties.items():
+        names.setdefault(first, [found.nodes[first]]).append(found.nodes[number])
+    for nodes in names.values():
+        tie = min(node["label"] for node in nodes)
+        for node in nodes:
+            node["tie"] = tie
+    return found
 
-    def _lazy(self, source: Source) -> dict[str, Any]:
-        """Any rank can write any part of a lazy array. Only low-bit pieces stay as they are cut."""
-        spec, whole = Spec(source.spec.shape, source.spec.dtype), Box.whole(source.spec.shape)
-        if not spec.shape or not spec.size:
-            return {"form": self._form(spec, source.kind, False)}
-        facts: dict[str, Any] = {}
-        if pieces := list(source.coded(whole)):
-            facts["coding"] = self._coding(pieces[0].coding)
-            if len(regions := source.regions()) > 1:
-                spec = Spec(spec.shape, spec.dtype, BoxSharding({self.rank: regions}))
-            if plain := set(regions) - {piece.box for piece in pieces}:
-                facts["plain"] = sorted(list(region.offset) for region in plain)
-        return {"form": self._form(spec, source.kind, spec.sharding is not None)} | facts
 
-    def _form(self, spec: Spec, kind: str, split: bool) -> str:
-        # Kinds hand out one spec for alike arrays, and its id is quicker to hash than it is.
-        key, quick = (spec, kind, split), (id(spec), kind, split)
-        if quick not in self._ids:
-            name = self._ids.get(key)
-            self._ids[quick] = name or self._name(
-                key, Form(spec, kind).to_json() | {"split": split}
-            )
-            self._specs.append(spec)
-        return self._ids[quick]
-
-    def _coding(self, coding: Coding) -> str:
-        return self._ids.get(coding) or self._name(coding, coding.to_json())
-
-    def _name(self, key: Hashable, doc: Doc) -> str:
+def _array_node(facts: ArrayFacts, forms: dict[str, Doc]) -> dict[str, Doc]:
+    def named(doc: Doc) -> str:
         """An id that is the same on every rank."""
-        name = self._ids[key] = blake2b(dumps(doc), digest_size=8).hexdigest()
-        self.forms[name] = doc
+        name = blake2b(dumps(doc), digest_size=8).hexdigest()
+        forms[name] = doc
         return name
 
-
-def describe(tree: Any, rank: int, compare: bool) -> Description:
-    """Describe a captured tree. Raises for whatever in it cannot be saved."""
-    description = Description(rank, compare)
-    description.tree = encode(tree, description.add)
-    description.read_values()
-    if not compare:
-        _require_whole_optimizers(tree)
-    for tied in description._ties.values():
-        if len(tied) > 1:
-            tie = min(doc["label"] for doc in tied)
-            for doc in tied:
-                doc["tie"] = tie
-    return description
+    form = Form(facts.spec, facts.kind).to_json() | {"split": facts.is_split}
+    node: dict[str, Doc] = {"type": "array", "form": named(form)}
+    if 0 in facts.spec.shape:
+        node["data"] = ""
+    if facts.coding:
+        node["coding"] = named(facts.coding.to_json())
+    if facts.plain:
+        node["plain"] = list(map(list, facts.plain))
+    if facts.region:
+        box, is_flat = facts.region
+        node["region"] = [list(box.offset), list(box.shape), is_flat]
+    return node
 
 
-def _require_whole_optimizers(tree: Any) -> None:
+def _require_whole_optimizers(structure: EncodedStructure) -> None:
     """State that lies whole on other ranks leaves no gap in any array for the plan to find."""
-    for path, node in walk(tree, lambda node: isinstance(node, ModelState | OptimizerState)):
-        if isinstance(node, OptimizerState) and node._elsewhere:
+    for path, node in structure.optimizers:
+        if node._elsewhere:
             raise StateTreeError(
                 f"{shown(path)} is a sharded optimizer: other ranks hold the state of "
                 f"{min(map(str, node._elsewhere))}. All of its ranks must save it together."
             )
 
 
-def _is_in_place(shard: Shard, rank: int) -> bool:
-    if shard.sharding is None:
-        return True
-    expected = [region for region in shard.sharding.regions(shard.shape, rank) if region.size]
-    return shard.flat == shard.sharding.flat and expected == [shard.region][: shard.region.size]
+def read_values(description: Description, state: FlatState) -> list[Doc]:
+    """Each leaf's JSON, with plain values, the `data` of 0-d arrays and any `sum` as they are now.
+
+    Arrays are read all at once, so that a device is not waited for leaf by leaf.
+    """
+    nodes, paths, whole = list(description.nodes), description.structure.paths, Box.whole(())
+    for number in description.values:
+        nodes[number] = encode_leaf(state.leaves[number], paths[number])
+    scalars = take_all([(state.sources[number], whole, False) for number in description.scalars])
+    for number, values in zip(description.scalars, scalars, strict=True):
+        nodes[number] = nodes[number] | {"data": to_base64(values.tobytes())}
+    if description.summed:
+        sums = checksums([compared_data(state.sources[number]) for number in description.summed])
+        for number, checksum in zip(description.summed, sums, strict=True):
+            nodes[number] = nodes[number] | {"sum": checksum}
+    return nodes
+
+
+def split(template: Doc, bulk: Collection[int]) -> tuple[Doc, Doc]:
+    """A tree's template as two: one with the `bulk` leaves, and a dict of all other subtrees.
+
+    The first has a "hole" for each of those subtrees, with its key in the second.
+    """
+    rest: dict[str, Doc] = {}
+
+    def hole(node: Doc, keys: list[Doc]) -> Doc:
+        rest[label := repr(keys)] = node
+        return {"type": "hole", "label": label, "items": []}
+
+    def visit(node: Doc, keys: list[Doc]) -> Doc | None:
+        if type(node) is int:
+            return node if node in bulk else None
+        if tag(node) in ("own", "ranks"):
+            return None
+        below = items(node) or []
+        names = node["keys"] if type(node) is dict and "keys" in node else range(len(below))
+        found = [
+            child if type(child) is int and child in bulk else visit(child, [*keys, key])
+            for key, child in zip(names, below, strict=True)
+        ]
+        if found.count(None) == len(found):
+            return None
+        triples = zip(names, below, found, strict=True)
+        return with_items(
+            node, [hole(old, [*keys, k]) if x is None else x for k, old, x in triples]
+        )
+
+    first = visit(template, [])
+    first = hole(template, []) if first is None else first
+    return first, {"type": "dict", "keys": list(rest), "items": list(rest.values())}

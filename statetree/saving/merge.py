@@ -1,22 +1,23 @@
 """Joins the ranks' descriptions into the one tree of a checkpoint.
 
-The walk sees each node as its variants, so the work follows the differences and not the rank
-count. Where variants differ there are three outcomes: their keys are united (pipeline stages),
+The walk sees each node as its variants, so the work follows the differences and not the world
+size. Where variants differ there are three outcomes: their keys are united (pipeline stages),
 each rank's is kept (small state), or the save is refused.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
 from ..errors import StateTreeError
 from ..format.form import Entry
 from ..format.manifest import array_key, folder_names
-from ..sharding.ranks import Policy, members, rank_text
+from ..sharding.ranks import ADVICE, Policy, members, rank_text
+from ..tree.codec import fill_in
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, decode_value, dumps
 from .placement import Placer
-from .replicas import ADVICE
 from .variants import Variant, all_ranks, branches, grouped, items, same, tag, with_items
 
 # How many levels of these nodes are united: a model's names; an optimizer's state/name/key.
@@ -30,27 +31,63 @@ class _Place(NamedTuple):
     policy: Policy = "small"  # of plain values here
     united: int = 1  # for how many more levels keys are united, whatever they hold
 
-    def child(self, key: Hashable, folder: str) -> "_Place":
-        return _Place((*self.path, key), (*self.folders, folder), self.policy, self.united - 1)
+    def children(self, keys: Iterable[Hashable], folders: Iterable[str]) -> list["_Place"]:
+        return [
+            _Place((*self.path, key), (*self.folders, folder), self.policy, self.united - 1)
+            for key, folder in zip(keys, folders, strict=True)
+        ]
 
 
-def merge(
+@dataclass(frozen=True)
+class MergedBulk:
+    template: Doc  # the checkpoint's tree, with each hole's number in its place
+    holes: list[tuple[str, _Place]]
+    entries: list[Entry]
+    tied: dict[Hashable, Doc]
+    placer: Placer
+    ranks: Sequence[int]
+
+
+class _NeedsValues(Exception):
+    """Whether the ranks' trees agree depends on what is in their holes."""
+
+
+def merge_bulk(
     variants: Sequence[Variant], forms: Mapping[str, Doc], ranks: Sequence[int]
-) -> tuple[Doc, list[Entry]]:
-    """The checkpoint's tree and its arrays, from the trees of `ranks`."""
-    merger = _Merger(forms, ranks)
-    return merger.node(list(variants), _Place()), merger.entries
+) -> MergedBulk | None:
+    """Join the first halves that `split` gave the ranks; None if they cannot be joined alone."""
+    merger = _Merger(Placer(forms), ranks, None)
+    try:
+        template = merger.node(list(variants), _Place())
+    except _NeedsValues:
+        return None
+    return MergedBulk(template, merger.holes, merger.entries, merger.tied, merger.placer, ranks)
+
+
+def merge_rest(bulk: MergedBulk, variants: list[Variant]) -> tuple[Doc, list[Entry]]:
+    """Join the second halves. Gives the checkpoint's tree, and its arrays after those of `bulk`."""
+    merger, parts = _Merger(bulk.placer, bulk.ranks, bulk), _united(variants)[1]
+    docs = [merger.node(parts[label], place) for label, place in bulk.holes]
+    return fill_in(bulk.template, docs), merger.entries
 
 
 class _Merger:
-    def __init__(self, forms: Mapping[str, Doc], ranks: Sequence[int]) -> None:
-        self.ranks, self.placer = ranks, Placer(forms)
+    def __init__(self, placer: Placer, ranks: Sequence[int], bulk: MergedBulk | None) -> None:
+        self.placer, self.ranks, self.is_bulk = placer, ranks, bulk is None
+        self.first_number = len(bulk.entries) if bulk else 0
+        self.tied = dict(bulk.tied) if bulk else {}
         self.entries: list[Entry] = []
-        self.tied: dict[Hashable, Doc] = {}
+        self.holes: list[tuple[str, _Place]] = []
 
     def node(self, variants: list[Variant], place: _Place) -> Doc:
+        if (
+            place.united == 0
+            and "params" in place.path[-1:]
+            and "param_groups" in place.path[-3:-2]
+        ):
+            variants = _all_parameters(variants)
         first, sort = variants[0].doc, tag(variants[0].doc)
-        if len(variants) == 1 and _is_plain(first):
+        if len(variants) == 1 and sort in _CONTAINERS and _is_plain(first):
             return variants[0].whole
         if len(variants) > 1:
             if any(tag(variant.doc) != sort for variant in variants):
@@ -62,6 +99,9 @@ class _Merger:
             return self.by_rank(grouped(variants), place, place.policy)
         if sort == "array":
             return self.array(variants, place)
+        if sort == "hole":
+            self.holes.append((first["label"], place))
+            return len(self.holes) - 1
         if sort == "own":
             return self.own(variants, place)
         if sort != "list" and "keys" in first:
@@ -81,8 +121,8 @@ class _Merger:
         for _, children in branches(variants):
             for i, child in enumerate(children):
                 below.setdefault(i, []).extend(child)
-        merged = [self.node(child, place.child(i, str(i))) for i, child in below.items()]
-        return with_items(variants[0].doc, merged)
+        merged = map(self.node, below.values(), place.children(below, map(str, below)))
+        return with_items(variants[0].doc, list(merged))
 
     def mapping(self, variants: list[Variant], place: _Place, sort: str) -> Doc:
         if sort == "object":
@@ -95,13 +135,8 @@ class _Merger:
             is_one_value = place.policy == "object" or all(map(_is_plain, docs))
             if is_one_value and not any(map(self.is_sharded, docs)):
                 return self.by_rank(grouped(variants), place, place.policy)
-        if place.united == 1 and place.path[-2:-1] == ("param_groups",) and "params" in below:
-            below["params"] = _all_parameters(below["params"])
-        merged = [
-            self.node(child, place.child(key, folder))
-            for (key, child), folder in zip(below.items(), folder_names(below), strict=True)
-        ]
-        return head | {"items": merged}
+        merged = map(self.node, below.values(), place.children(below, folder_names(below)))
+        return head | {"items": list(merged)}
 
     def array(self, variants: list[Variant], place: _Place) -> Doc:
         if len(variants) > 1:
@@ -114,7 +149,7 @@ class _Merger:
                 return self.by_rank(values, place, place.policy)
             if len(values) > 1:
                 return self.differing(variants, place, "its values")
-        if not all("tie" in variant.doc for variant in variants):
+        if "tie" not in variants[0].doc or not all("tie" in variant.doc for variant in variants):
             return self.entry(variants, place)
         ties = grouped(variants, lambda doc: doc["tie"])
         tie = frozenset((variant.doc["tie"], variant.ranks) for variant in ties)
@@ -123,11 +158,11 @@ class _Merger:
         return self.tied[tie]
 
     def entry(self, variants: list[Variant], place: _Place) -> Doc:
-        first, number = variants[0].doc, len(self.entries)
+        first, number = variants[0].doc, self.first_number + len(self.entries)
         form = self.placer.form(first)
-        if form.spec.shape and form.spec.size:
+        if form.spec.shape and 0 not in form.spec.shape:
             form = self.placer.place(variants, place.path)
-            self.entries.append(Entry(form, first["label"], key=array_key(place.folders, number)))
+            self.entries.append(Entry(form, first["label"], array_key(place.folders, number)))
         else:
             data = next((doc["data"] for doc, *_ in variants if "data" in doc), None)
             if data is None:
@@ -146,6 +181,8 @@ class _Merger:
         return self.by_rank(each, place, "own")
 
     def by_rank(self, variants: list[Variant], place: _Place, policy: Policy) -> Doc:
+        if self.is_bulk:
+            raise _NeedsValues
         which = {rank: i for i, variant in enumerate(variants) for rank in members(variant.ranks)}
         values = [
             self.node([variant], place._replace(folders=(*place.folders, str(i)), united=0))
@@ -156,6 +193,8 @@ class _Merger:
 
     def differing(self, variants: list[Variant], place: _Place, what: str) -> Doc:
         """Keep each rank's own if the difference is in small state, else refuse."""
+        if self.is_bulk:
+            raise _NeedsValues
         variants = grouped(variants)
         if all(_is_small(doc) and not self.is_sharded(doc) for doc, *_ in variants):
             is_local = any(
@@ -217,7 +256,7 @@ def _united(variants: list[Variant]) -> tuple[Doc, dict[Hashable, list[Variant]]
     notes: dict[Hashable, Doc] = {}
     below: dict[Hashable, list[Variant]] = {}
     for doc, children in branches(variants):
-        listed = [decode_value(key) for key in doc["keys"]]
+        listed = [key if type(key) is str else decode_value(key) for key in doc["keys"]]
         for key, encoded, child in zip(listed, doc["keys"], children, strict=True):
             keys.setdefault(key, encoded)
             below.setdefault(key, []).extend(child)

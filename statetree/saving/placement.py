@@ -54,8 +54,10 @@ class Placer:
     def place(self, variants: Sequence[Variant], path: Path) -> Form:
         """The form with the ranks that hold the array. Raises unless they hold it exactly."""
         key = tuple(
-            (doc["form"], doc.get("coding"), str(doc.get("region")), str(doc.get("plain")), ranks)
-            for doc, ranks, _ in variants
+            [
+                (d["form"], d.get("coding"), str(d.get("region")), str(d.get("plain")), ranks)
+                for d, ranks, _ in variants
+            ]
         )
         if key not in self._placed:
             self._placed[key] = _covered(self._joined(variants, path), path)

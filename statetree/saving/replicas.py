@@ -4,32 +4,29 @@ Ranks first send one hash for each set of holders, and the checksums themselves 
 differ. Where declared replicas differ, samples and sums then tell rounding from a real difference.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..arrays.checksums import ON_DEVICE, checksums
-from ..arrays.local import LocalArray, take_all
+from ..arrays.checksums import ON_DEVICE
+from ..arrays.local import take_all
 from ..arrays.source import Array, Source
 from ..arrays.staging import BATCH
 from ..errors import StateTreeError
 from ..format.form import Entry, Form
 from ..sharding.box import Box, blocks, ceil_div
-from ..sharding.ranks import rank_text
+from ..sharding.ranks import ADVICE, rank_text
 from ..sharding.shardings import BoxSharding
 from ..sharding.spec import Spec, dtype_name
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, from_base64, to_base64
+from .describe import Description
 
 Mode = Literal["check", "first"]
 
-ADVICE = (
-    "If each rank has a value of its own, wrap it in statetree.PerRank; if they are parts of one "
-    "array, in statetree.Shard."
-)
 _FIRST = 'To save the first holder\'s values and drop the others, pass replicas="first".'
 _SAMPLES = 1024
 _NAMED = 5
@@ -40,46 +37,39 @@ _ROUNDING |= dict.fromkeys(("float32", "float64", "complex64", "complex128"), 1e
 _LOW_BIT_ROUNDING = 2.0**-3
 
 
-class Unchecked(NamedTuple):
-    """An array whose replicas are compared once the plan says who holds what."""
-
-    path: Path
-    source: Source
-    declared: bool  # whether a wrapper, such as DDP, says that every rank has the same
-
-
 class Replica(NamedTuple):
-    """This rank's copy of `region` of the checkpoint's array `number`."""
+    """This rank's copy of `region` of one of its leaves."""
 
-    number: int
-    form: Form
+    leaf: int
+    path: Path
+    entry: Entry
     region: Box
     holders: str  # a name for the set of ranks that hold the region
-    declared: bool
-    array: Unchecked
+    is_declared: bool  # by its sharding, or by a wrapper such as DDP
+    is_shard: bool
 
     @property
-    def is_shard(self) -> bool:
-        return self.form.split or getattr(self.array.source, "flat", False)
-
-    @property
-    def key(self) -> str:
-        return f"{self.number} {self.region}"
+    def name(self) -> str:
+        return f"{self.entry.key} {self.region}"
 
 
-def find(entries: Sequence[Entry], arrays: Mapping[str, Unchecked], rank: int) -> list[Replica]:
-    """This rank's shards that other ranks hold too. `arrays` are by label."""
-    found = []
-    known: dict[tuple[int, int], list[tuple[Box, str, bool]]] = {}
-    for number, entry in enumerate(entries):
-        if entry.key is None or (array := arrays.get(entry.label)) is None:
+def find(entries: Sequence[Entry], description: Description, rank: int) -> list[Replica]:
+    """This rank's shards that other ranks hold too, but for those that the merge has compared."""
+    found, summed, structure = [], set(description.summed), description.structure
+    known: dict[tuple[int, str], list[tuple[Box, str, bool]]] = {}
+    for entry in entries:
+        leaf = description.numbers.get(entry.label)
+        if entry.key is None or leaf is None or leaf in summed:
             continue
-        key = id(entry.form), id(array.source.spec)
-        if key not in known:
-            known[key] = list(_shared(entry.form, array.source.spec, rank))
-        for region, holders, declared in known[key]:
-            declared |= array.declared and not entry.form.split
-            found.append(Replica(number, entry.form, region, holders, declared, array))
+        node = description.nodes[leaf]
+        own = description.forms[node["form"]]
+        if (key := (id(entry.form), node["form"])) not in known:
+            known[key] = list(_shared(entry.form, Form.from_json(own).spec, rank))
+        for region, holders, is_declared in known[key]:
+            is_shard = own["split"] or "region" in node
+            is_declared |= structure.policies[leaf] == "declared" and not is_shard
+            path = structure.paths[leaf]
+            found.append(Replica(leaf, path, entry, region, holders, is_declared, is_shard))
     return found
 
 
@@ -96,23 +86,10 @@ def _shared(form: Form, spec: Spec, rank: int) -> Iterator[tuple[Box, str, bool]
             yield region, _hash(holders), bool(is_named)
 
 
-def compared_data(source: Source, region: Box | None = None) -> list[Any]:
-    """The local arrays whose checksum stands for `region`. Of a lazy array, only its start does."""
-    if not isinstance(source, LocalArray):
-        return [source.take(next(blocks(Box.whole(source.spec.shape), _SAMPLES)))]
-    # A flat shard that is the whole array is stored in the array's own shape.
-    exact = [part.data for part in source.parts if part.region == region]
-    return exact or [part.data for part in source.parts]
-
-
-def checksums_of(replicas: Sequence[Replica], on_device: bool) -> list[int]:
-    return checksums([compared_data(r.array.source, r.region) for r in replicas], on_device)
-
-
 def digests(replicas: Sequence[Replica], sums: Sequence[int]) -> dict[str, str]:
-    by_holders: dict[str, list[tuple[int, int]]] = {}
+    by_holders: dict[str, list[tuple[str | None, int]]] = {}
     for replica, checksum in zip(replicas, sums, strict=True):
-        by_holders.setdefault(replica.holders, []).append((replica.number, checksum))
+        by_holders.setdefault(replica.holders, []).append((replica.entry.key, checksum))
     return {holders: _hash(listed) for holders, listed in by_holders.items()}
 
 
@@ -128,7 +105,7 @@ def all_equal(messages: Sequence[Sequence[Doc]]) -> bool:
 
 def listing(replicas: Sequence[Replica], sums: Sequence[int]) -> dict[str, Doc]:
     return {
-        r.key: [checksum, shown(r.array.path), r.is_shard, r.declared]
+        r.name: [checksum, shown(r.path), r.is_shard, r.is_declared]
         for r, checksum in zip(replicas, sums, strict=True)
     }
 
@@ -154,19 +131,19 @@ def differing(mode: Mode, ranks: Sequence[int], messages: Sequence[Sequence[Doc]
     return {key: facts[key][0] for key in found}
 
 
-def summaries(replicas: Sequence[Replica]) -> dict[str, Doc]:
+def summaries(replicas: Sequence[Replica], sources: Sequence[Source]) -> dict[str, Doc]:
     """Each replica cut into up to 1,024 runs: each run's first element, sum and sum of sizes."""
-    tables = {r.key: np.zeros((4, min(_SAMPLES, r.region.size))) for r in replicas}
+    tables = {r.name: np.zeros((4, min(_SAMPLES, r.region.size))) for r in replicas}
     done = dict.fromkeys(tables, 0)
-    for batch in _batches([r for r in replicas if _tolerance(r.form)]):
-        reads = [(r.array.source, box, r.form.flat) for r, box in batch]
+    for batch in _batches([r for r in replicas if _tolerance(r.entry.form)]):
+        reads = [(sources[r.leaf], box, r.entry.form.flat) for r, box in batch]
         for (replica, box), values in zip(batch, take_all(reads), strict=True):
             length = ceil_div(replica.region.size, _SAMPLES)
-            _add_runs(tables[replica.key], values.reshape(-1), done[replica.key], length)
-            done[replica.key] += box.size
+            _add_runs(tables[replica.name], values.reshape(-1), done[replica.name], length)
+            done[replica.name] += box.size
     return {
-        r.key: [to_base64(tables[r.key].tobytes()), shown(r.array.path), r.is_shard]
-        + [_tolerance(r.form)]
+        r.name: [to_base64(tables[r.name].tobytes()), shown(r.path), r.is_shard]
+        + [_tolerance(r.entry.form)]
         for r in replicas
     }
 
@@ -236,21 +213,23 @@ def _refusal(path: str, key: str, is_split: bool, sides: list[int], why: str) ->
     return StateTreeError(f"{what}{why} {ADVICE} {_FIRST}")
 
 
-def keep_first_holders(entries: Sequence[Entry], keys: Sequence[str]) -> None:
-    """Leave each region of these arrays one holder, who then writes all of its objects.
+def keep_first_holders(entries: list[Entry], keys: Collection[str]) -> list[Entry]:
+    """Leave each region of the arrays at `keys` one holder, who then writes all of its objects.
 
     Readers work out an object's writer from the holders, so the manifest must list no other.
     """
-    for number in {int(key.partition(" ")[0]) for key in keys}:
-        entry, form = entries[number], entries[number].form
-        regions: dict[int, list[Box]] = {}
-        for region in form.touching(form.space):
-            regions.setdefault(form.holders(region)[0], []).append(region)
-        spec = form.spec
-        if isinstance(form.sharding, BoxSharding):  # one box's first may be another's second
-            spec = Spec(spec.shape, spec.dtype, BoxSharding(regions, flat=form.flat))
-        entry.form = replace(form, spec=spec, ranks=sum(1 << rank for rank in regions))
-        entry.first = 0
+    return [_first_holders(entry) if entry.key in keys else entry for entry in entries]
+
+
+def _first_holders(entry: Entry) -> Entry:
+    form, spec = entry.form, entry.form.spec
+    regions: dict[int, list[Box]] = {}
+    for region in form.touching(form.space):
+        regions.setdefault(form.holders(region)[0], []).append(region)
+    if isinstance(form.sharding, BoxSharding):  # one box's first may be another's second
+        spec = Spec(spec.shape, spec.dtype, BoxSharding(regions, flat=form.flat))
+    form = replace(form, spec=spec, ranks=sum(1 << rank for rank in regions))
+    return entry._replace(form=form, first=0)
 
 
 def warning(paths: Sequence[str], mode: Mode) -> str:

@@ -1,37 +1,29 @@
-"""One save from the call to the disk: describe, plan, claim the folder, write, commit."""
+"""One save from top to bottom: capture and flatten, plan the writes, write, commit."""
 
-import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from .. import late
-from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs
-from ..arrays.local import take_all
-from ..arrays.source import Array
+from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
 from ..errors import StateTreeError
 from ..format import manifest
-from ..format.form import Write
 from ..format.manifest import Manifest
-from ..live.capture import capture, require_tree
+from ..live.capture import require_tree
 from ..progress import Progress, log_transfer
 from ..ranks.call import Call
 from ..ranks.world import TIMEOUT, World, find_world
-from ..storage import commit, writer
+from ..storage import commit
 from ..storage.folder import Folder, PathLike, locate
+from ..storage.writer import Values, values_from, write_jobs
 from ..tree import codec
 from ..tree.values import Doc
 from . import background
 from .background import join_background_save
-from .describe import Description, describe
-from .planning import plan
+from .plan import SavePlan, describe_on_all_ranks, plan_save
 from .replicas import Mode
-
-log = logging.getLogger("statetree")
-
-_LEAF = 6 << 10  # the memory that a leaf's description and plan take, out of the budget
 
 
 def save(
@@ -79,7 +71,7 @@ def begin(world: World, name: str, timeout: float) -> Iterator[Call]:
 
 @dataclass(frozen=True)
 class Request:
-    """A save's arguments, checked. The leader alone calls the two functions, which serve `Run`."""
+    """A save's arguments, checked. Rank 0 alone calls the two functions, which serve `Run`."""
 
     folder: Folder
     overwrite: bool
@@ -121,77 +113,54 @@ def check_replicas(replicas: Mode) -> Mode:
 
 
 def save_now(call: Call, tree: Any, request: Request) -> None:
-    mine = look_at(tree, call.world)
-    draft, share = plan(call, mine, request.layout, request.memory, request.replicas)
-    store(call, request, draft, share, taker(mine, share))
+    with without_gc():
+        mine = describe_on_all_ranks(call, tree, request.memory)
+        plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
+    write_and_commit(call, request, plan, partial(values_from, mine.state.sources, plan.share))
 
 
-def look_at(tree: Any, world: World) -> Description:
-    """The tree's structure and plain values as they are now, and where its arrays lie."""
-    captured = capture(tree)
-    late.synchronize()
-    return describe(captured, world.rank, compare=len(world.ranks) > 1)
+def write_and_commit(call: Call, request: Request, plan: SavePlan, values: Values) -> None:
+    folder, share = request.folder, plan.share
+    with io_timeout(call.timeout):
+        begun = _begin_commit(call, request, plan.manifest)
+        jobs = write_jobs(folder, begun.id, begun.generation, share, values)
+        with Progress("Saving", share.nbytes, show=call.world.is_coordinator) as progress:
+            run_jobs(progress.track(jobs, copies=2), share.memory, call)
+            run_jobs(folder.sync(), share.memory, call)
+        call.gather()  # every rank's files are durable
+        if begun.claim:
+            begun.claim.commit(begun.manifest)
+            request.after_commit()
+        call.broadcast()
+    if plan.manifest:
+        log_transfer("Saved", plan.nbytes, f"to {folder}", request.started)
 
 
-Take = Callable[[Sequence[int]], list[Array]]  # the values of the objects with these numbers
+class _Begun(NamedTuple):
+    """A save that has its folder. Only rank 0 has the last two."""
+
+    id: str
+    generation: int
+    claim: commit.Claim | None
+    manifest: bytes
 
 
-def taker(mine: Description, share: Sequence[Write]) -> Take:
-    """Takes the values straight from the arrays."""
-    return lambda numbers: take_all(
-        [writer.origin(share[i], mine.sources[share[i].entry.label]) for i in numbers]
-    )
-
-
-def store(
-    call: Call,
-    request: Request,
-    draft: Manifest,
-    share: Sequence[Write],
-    take: Take,
-) -> None:
-    """Write this rank's `share`, and commit once all have."""
-    world, folder = call.world, request.folder
-    memory = max(request.memory - _LEAF * len(draft.arrays), request.memory // 3)
-    placed, finish = _claim(call, request, draft)
-    turn = slice(world.position, None, len(world.ranks))
-    jobs = writer.write_jobs(folder, placed, share, take, world.rank, turn, memory)
-    with Progress(
-        "Saving", sum(write.nbytes for write in share), show=world.is_coordinator
-    ) as progress:
-        run_jobs(progress.track(jobs, copies=2), memory, call)
-        run_jobs(folder.sync(), memory, call)
-    call.all_reduce((), lambda _: finish())
-    if world.is_coordinator:
-        nbytes = sum(entry.form.spec.nbytes for entry in placed.arrays)
-        log_transfer("Saved", nbytes, f"to {folder}", request.started)
-
-
-def _claim(call: Call, request: Request, draft: Manifest) -> tuple[Manifest, Callable[[], None]]:
-    """The leader takes the folder. Gives the manifest, and the leader's function to commit it."""
-    folder, claims = request.folder, []
-
-    def decide(_: object) -> Doc:
+def _begin_commit(call: Call, request: Request, draft: Manifest | None) -> _Begun:
+    """Rank 0 takes the folder, and the others check that they see its in-progress marker."""
+    folder, claim, encoded, answer = request.folder, None, b"", None
+    call.gather()
+    if draft:
         record = request.before_claim()
         claim = commit.Claim(folder, request.overwrite, call.progress)
         call.on_failure = claim.abandon
         final = replace(draft, id=claim.id, generation=claim.generation, time=time.time())
-        claims.append(
-            (claim, manifest.encode(replace(final, metadata=request.metadata, run=record)))
-        )
-        return claim.id, claim.generation, claim.mark, folder.url
-
-    def finish() -> None:
-        claim, encoded = claims[0]
-        claim.commit(encoded)
-        request.after_commit()
-
-    id, generation, mark, url = call.all_reduce((), decide)
-    with io_timeout(call.timeout):
-        shared = call.world.is_coordinator or commit.sees(folder, mark)
-    if not shared:
+        # Encoded now, so that a tree past the format's limits is refused before any write.
+        encoded = manifest.encode(replace(final, metadata=request.metadata, run=record))
+        answer = claim.id, claim.generation, claim.mark, folder.url
+    save_id, generation, marker, url = call.broadcast(answer)
+    if not (claim or commit.sees(folder, marker)):
         raise StateTreeError(
             f"This rank's {folder} is not the folder that rank {call.world.ranks[0]} sees as "
             f"{url}. All ranks must save to one path, on storage that they share."
         )
-    return replace(draft, id=id, generation=generation), finish
+    return _Begun(save_id, generation, claim, encoded)

@@ -6,21 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
-from ..arrays.jobs import MEMORY
-from ..format.form import Write
-from ..format.manifest import Manifest
+from ..arrays.jobs import MEMORY, without_gc
 from ..live.capture import require_tree
 from ..ranks.call import Call
 from ..ranks.world import TIMEOUT, World, find_world
 from ..storage.folder import PathLike, locate
 from . import background
-from . import snapshot as staging
-from .describe import Description
-from .planning import plan
-from .save import Request, begin, look_at, store, taker
-
-# For each world, the bytes that this rank held and that it wrote in its last background save.
-_last: dict[tuple[int, ...], tuple[int | None, int]] = {}
+from .plan import describe_on_all_ranks, plan_save
+from .save import Request, begin, write_and_commit
+from .snapshot import snapshot
 
 
 def save_async(
@@ -57,62 +51,26 @@ def save_later(
     world: World, name: str, timeout: float, tree: Any, ask: Callable[[Call], Request]
 ) -> Future[None]:
     """Start a call on this thread, and end it on another. `ask` runs inside it."""
-    with background.turn(), ExitStack() as stack:
+    with background.turn(), ExitStack() as stack, without_gc():
         call = stack.enter_context(begin(world, name, timeout))
-        request, mine = ask(call), look_at(tree, world)
-        holds = staging.local_bytes(mine)
-        # Past this round every rank returns a future, whatever goes wrong.
-        plan_later = call.all_reduce(
-            [_writes_all(holds, world)], lambda said: all(x for (x,) in said)
-        )
+        request = ask(call)
+        mine = describe_on_all_ranks(call, tree, request.memory)
+        # From here on every rank returns a future, whatever goes wrong.
         try:
-            write = (_copy_then_plan if plan_later else _plan_then_copy)(call, request, mine, holds)
+            plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
+            copies = snapshot(call, plan.share, mine.state.sources)
+            work = partial(write_and_commit, call, request, plan, copies.__getitem__)
         except Exception as error:
-            write = partial(_raise, error)
-        rest = stack.pop_all()
-
-        def finish() -> None:
-            with rest:
-                write()
-
-        return background.start(finish, f"The background save to {request.folder}")
+            work = partial(_raise, error)
+        del mine
+        return background.start(
+            partial(_finish, stack.pop_all(), work), f"The background save to {request.folder}"
+        )
 
 
-def _writes_all(holds: int | None, world: World) -> bool:
-    """Whether this rank will likely write all that it holds. A wrong guess costs only memory."""
-    if holds is None or len(world.ranks) == 1:
-        return holds is not None
-    held, wrote = _last.get(world.ranks, (None, 0))
-    return held is not None and abs(holds - held) + held - wrote <= held // 50
-
-
-def _copy_then_plan(
-    call: Call, request: Request, mine: Description, holds: int | None
-) -> Callable[[], None]:
-    copied = staging.copy_all(mine, request.memory, call)
-
-    def write() -> None:
-        draft, share = _plan(call, request, copied, holds)
-        store(call, request, draft, share, taker(copied, share))
-
-    return write
-
-
-def _plan_then_copy(
-    call: Call, request: Request, mine: Description, holds: int | None
-) -> Callable[[], None]:
-    """Only the plan says which of its replicas this rank writes, and so has to copy."""
-    draft, share = _plan(call, request, mine, holds)
-    copies = staging.copy_share(mine, share, request.memory, call)
-    return partial(store, call, request, draft, share, lambda numbers: [copies[i] for i in numbers])
-
-
-def _plan(
-    call: Call, request: Request, mine: Description, holds: int | None
-) -> tuple[Manifest, list[Write]]:
-    draft, share = plan(call, mine, request.layout, request.memory, request.replicas)
-    _last[call.world.ranks] = holds, sum(write.nbytes for write in share)
-    return draft, share
+def _finish(call: ExitStack, work: Callable[[], None]) -> None:
+    with call:
+        work()
 
 
 def _raise(error: Exception) -> None:

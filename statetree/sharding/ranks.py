@@ -15,6 +15,12 @@ from typing import Any, Literal, overload
 Policy = Literal["same", "declared", "small", "object", "local", "own"]
 
 
+ADVICE = (
+    "If each rank has a value of its own, wrap it in statetree.PerRank; if they are parts of one "
+    "array, in statetree.Shard."
+)
+
+
 class PerRank:
     """Marks `value` as different on every rank: each saves its own and gets its own back.
 

@@ -10,11 +10,10 @@ import numpy as np
 from ..arrays.jobs import Job
 from ..errors import CorruptError, Damaged
 from ..format.form import Tile
-from ..format.objects import ZARR_JSON, group_json, parent_groups
+from ..format.objects import ZARR_JSON, group_json, parent_groups, root_group_json
 from ..sharding.box import Box, blocks, cells
 from ..tree.values import Doc
 from .reader import Stored, StoredArray
-from .writer import root_group
 
 COPIES = 3  # how many times over a check may hold its bytes
 _BLOCK = 4 << 20
@@ -54,7 +53,11 @@ def of_groups(stored: Stored) -> Iterator[Check]:
             raise CorruptError(f"{stored.prefix}/{name} {fault}") from None
         return []
 
-    yield Check(None, 0, partial(check, ZARR_JSON, root_group(stored.manifest)))
+    yield Check(
+        None,
+        0,
+        partial(check, ZARR_JSON, root_group_json(stored.manifest.id, stored.manifest.layout)),
+    )
     if stored.index is None:
         for key in parent_groups([entry.key for entry in stored.manifest.arrays if entry.key]):
             yield Check(None, 0, partial(check, f"{key}/{ZARR_JSON}", group_json()))

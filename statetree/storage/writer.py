@@ -1,126 +1,136 @@
-"""Turns a rank's share of the objects into jobs that write them, in either layout."""
+"""Turns a rank's share of the objects into files, and those into jobs that write them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from ..arrays.jobs import THREADS, Job
+from ..arrays.local import take_all
 from ..arrays.source import Array, Source
 from ..arrays.staging import HUGE, new_pages
 from ..format import objects
-from ..format.form import Write
-from ..format.manifest import Manifest, folder_name
+from ..format.form import Entry
+from ..format.manifest import folder_name
 from ..format.objects import (
     PACK,
     ZARR_JSON,
+    Write,
     fill_packs,
     group_json,
     index_name,
     pack_name,
     parent_groups,
+    root_group_json,
     tile_json,
 )
+from ..ranks.world import World
 from ..sharding.box import Box
-from ..tree.values import Doc, dumps
+from ..tree.values import dumps
 from .folder import Folder
 
 _LARGE = 1 << 20
-_LONG = 64 << 10
 _ROOM = 16 << 20  # what a job for an object of the usual size holds
+_LEAF = 4 << 10  # the memory that a leaf's description and plan take, out of the budget
+
+Values = Callable[[slice], list[Array]]  # gives the values of a run of a share's writes
 
 
-def origin(write: Write, source: Source) -> tuple[Source, Box, bool]:
+class File(NamedTuple):
+    """The objects of a run of `writes`, end to end."""
+
+    name: str
+    writes: slice
+    size: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """All that one rank writes. It has nothing of one save's own, so the next may reuse it."""
+
+    layout: str
+    writes: list[Write]
+    files: list[File]
+    index: tuple[str, bytes] | None  # the name and the bytes of the packs' index
+    groups: list[str]  # the Zarr groups that this rank describes; "" is the root
+    nbytes: int
+    memory: int
+
+
+def plan_files(
+    writes: list[Write], entries: Sequence[Entry], layout: str, world: World, memory: int
+) -> Share:
+    memory = max(memory - _LEAF * len(entries), memory // 3)
+    keys = [f"{write.entry.key}{write.object.name}" for write in writes]
+    sizes = [write.object.size for write in writes]
+    groups, index = [""] * world.is_coordinator, None
+    if layout == "packed":
+        runs, listing = fill_packs(keys, sizes, _pack_size(memory))
+        files = [File(pack_name(world.rank, i), run, sum(sizes[run])) for i, run in enumerate(runs)]
+        index = (index_name(world.rank), listing) if files else None
+    else:
+        files = [File(key, slice(i, i + 1), sizes[i]) for i, key in enumerate(keys)]
+        above = parent_groups([entry.key for entry in entries if entry.key])
+        groups += above[world.position :: len(world.ranks)]
+    nbytes = sum([write.object.nbytes for write in writes])
+    return Share(layout, writes, files, index, groups, nbytes, memory)
+
+
+def _pack_size(memory: int) -> int:
+    return min(PACK, memory // 8)
+
+
+def origin(write: Write, sources: Sequence[Source]) -> tuple[Source, Box, bool]:
     """Where the object's values are: a source, its region, and whether that is a flat range."""
-    entry, region, tile, cell = write
-    box = tile.grid.box(cell)
-    if not entry.form.pieces:
-        return source, box, False
-    part = tile.name[1:].partition("/")[2]
-    if part:
-        piece = next(source.coded(region))
-        return piece.codes if part == "codes" else piece.scales, box, False
-    return source, box.moved(region.offset), entry.form.flat
+    source, stored = sources[write.leaf], write.object
+    if stored.part:
+        source = getattr(next(source.coded(stored.region)), stored.part)
+    return source, stored.box, stored.flat
+
+
+def values_from(sources: Sequence[Source], share: Share, run: slice) -> list[Array]:
+    """`Values`, straight from the leaves: views of those that are on the host."""
+    return take_all([origin(write, sources) for write in share.writes[run]])
 
 
 def write_jobs(
-    folder: Folder,
-    manifest: Manifest,
-    writes: Sequence[Write],
-    take: Callable[[Sequence[int]], list[Array]],
-    rank: int,
-    turn: slice,
-    memory: int,
+    folder: Folder, save_id: str, generation: int, share: Share, values: Values
 ) -> Iterator[Job]:
-    """Jobs that store `writes`; `take` gives the values of those with the given numbers.
+    """A job may hold its bytes twice: staged from a device or another source, and encoded."""
+    prefix = folder_name(generation)
+    at_once = max(THREADS, min(folder.threads, share.memory // _ROOM))
+    # New memory is slow to touch, so the jobs pass these on.
+    spares = [new_pages(_pack_size(share.memory), HUGE) for _ in range(at_once)]
 
-    `turn` picks this rank's share of the groups' metadata. A job may hold its bytes twice:
-    staged from a device or another source, and joined.
-    """
-    prefix = folder_name(manifest.generation)
-    keys = [f"{w.entry.key}{w.tile.name}{objects.object_name(w.cell)}" for w in writes]
-    sizes = [objects.object_size(w.tile.grid, w.tile.grid.box(w.cell).shape) for w in writes]
-    pack = min(PACK, memory // 8)
-    at_once = max(THREADS, min(folder.threads, memory // _ROOM))
-    spares = [new_pages(pack, HUGE) for _ in range(at_once)]
-
-    def encoded(i: int, values: Array) -> list[Any]:
-        # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
-        grid = writes[i].tile.grid
-        held = values.astype(grid.dtype, copy=False)
-        return objects.encode(held, grid, objects.seal(manifest.id, keys[i]))
-
-    def store(name: str, numbers: list[int]) -> Job:
-        def work() -> None:
-            buffers = [b for parts in map(encoded, numbers, take(numbers)) for b in parts]
-            with _joined(buffers, spares) as data:
-                buffers.clear()  # frees the staged values for the next job, while this one writes
-                folder.write(f"{prefix}/{name}", data)
-
-        return Job(2 * sum(sizes[i] for i in numbers), work, folder.threads)
+    def write_file(file: File) -> None:
+        spare = None
+        if file.size >= _LARGE:
+            with suppress(IndexError):
+                spare = spares.pop() if file.size <= len(spares[0]) else None
+            out = new_pages(file.size) if spare is None else spare[: file.size]
+        else:
+            out = np.empty(file.size, np.uint8)
+        objects.encode(out, share.writes[file.writes], values(file.writes), save_id)
+        folder.write(f"{prefix}/{file.name}", out if file.size >= _LARGE else out.tobytes())
+        if spare is not None:
+            spares.append(spare)
 
     def small(name: str, data: bytes) -> Job:
         return Job(len(data), partial(folder.write, f"{prefix}/{name}", data), folder.threads)
 
-    if turn.start == 0:
-        yield small(ZARR_JSON, dumps(root_group(manifest)))
-    if manifest.layout == "packed":
-        listed = zip(keys, sizes, range(len(writes)), strict=True)
-        filled, index = fill_packs(listed, pack)
-        for number, numbers in enumerate(filled):
-            yield store(pack_name(rank, number), numbers)
-        if filled:
-            yield small(index_name(rank), index)
-        return
-    for i, (entry, region, tile, cell) in enumerate(writes):
-        yield store(keys[i], [i])
-        if not any(cell):
-            for name, doc in tile_json(manifest.id, str(entry.key), entry.form, region, tile):
+    for group in share.groups:
+        doc = group_json() if group else root_group_json(save_id, share.layout)
+        yield small(f"{group}/{ZARR_JSON}".lstrip("/"), dumps(doc))
+    for file in share.files:
+        yield Job(2 * file.size, partial(write_file, file), folder.threads)
+        _, entry, stored = share.writes[file.writes.start]
+        if share.layout == "directory" and not any(stored.cell):
+            for name, doc in tile_json(
+                save_id, str(entry.key), entry.form, stored.region, stored.tile
+            ):
                 yield small(name, dumps(doc))
-    for name in parent_groups([entry.key for entry in manifest.arrays if entry.key])[turn]:
-        yield small(f"{name}/{ZARR_JSON}", dumps(group_json()))
-
-
-@contextmanager
-def _joined(buffers: list[Any], spares: list[Array]) -> Iterator[bytes | Array]:
-    """The buffers end to end: in one of `spares` if possible, as new memory is slow to touch."""
-    size = sum(map(len, buffers))
-    if size < _LARGE:
-        yield b"".join(buffers)
-        return
-    spare = None
-    with suppress(IndexError):
-        spare = spares.pop() if size <= len(spares[0]) else None
-    out = new_pages(size) if spare is None else spare[:size]
-    view, at = out.data, 0
-    for buffer in buffers:
-        # NumPy lets other threads run during a copy, which is worth it only for a long one.
-        (out if len(buffer) >= _LONG else view)[at : at + len(buffer)] = memoryview(buffer)
-        at += len(buffer)
-    yield out
-    if spare is not None:
-        spares.append(spare)
-
-
-def root_group(manifest: Manifest) -> Doc:
-    return group_json({"statetree": manifest.id, "layout": manifest.layout})
+    if share.index:
+        yield small(*share.index)

@@ -6,13 +6,21 @@ A list is a JSON list. Any other node is `{"type", "items"}`, with `"keys"` if i
 import dataclasses
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from ..sharding.ranks import ByRank, PerRank, Policy
-from .nodes import MAX_DEPTH, Children, children, descend, unwrap, with_fields
+from .nodes import (
+    MAX_DEPTH,
+    SCALARS,
+    Branch,
+    Children,
+    Structure,
+    flatten,
+    with_fields,
+)
 from .opaque import Opaque
 from .paths import Path, shown, text
 from .states import Group, ModelState, ObjectState, OptimizerState, State, versioned
@@ -27,50 +35,104 @@ _NOTES = {"model": str, "optimizer": dict, "dict": dict}
 EncodeArray = Callable[[Any, Path, Policy], Doc | None]
 
 
+# What gives a leaf its policy: a state, with the length of its path, or a policy for all.
+_Owner = Policy | tuple[State, int]
+
+
 def class_name(kind: type) -> str:
     """How a checkpoint names a class: without its module, which `__main__` makes unreliable."""
     return kind.__name__
 
 
+class EncodedStructure(NamedTuple):
+    template: Doc  # the tree as JSON, with each leaf's number in its place
+    paths: list[Path]  # for each leaf
+    policies: list[Policy]  # for each leaf
+    optimizers: list[tuple[Path, OptimizerState]]  # the optimizers, without their children
+
+
 def encode(tree: Any, encode_array: EncodeArray | None = None, root: Path = ()) -> Doc:
     """`tree` as JSON; TypeError, with the path, for a leaf that cannot be stored."""
+    leaves, structure = flatten(tree)
+    template, paths, policies, _ = encode_structure(structure, root)
+    docs = []
+    for leaf, path, policy in zip(leaves, paths, policies, strict=True):
+        doc = (
+            encode_array(leaf, path, policy) if encode_array and type(leaf) not in SCALARS else None
+        )
+        docs.append(encode_leaf(leaf, path) if doc is None else doc)
+    return fill_in(template, docs)
 
-    def plain(value: Any, path: Path, is_key: bool = False) -> Doc:
-        try:
-            return encode_value(value)
-        except Unstorable:
-            said = f"is {_unstorable(value, path)}"
-            if is_key and not isinstance(value, Enum):
-                said = (
-                    f"is a {type(value).__name__}, which cannot be stored. Use a name as the key."
-                )
-            raise TypeError(f"{shown(path)} {'has a key that ' * is_key}{said}") from None
 
-    def visit(node: Any, path: Path, above: tuple[int, ...], policy: Callable[..., Policy]) -> Doc:
-        node = unwrap(node)
-        if node is None or type(node) in (bool, int, float, str):
-            return encode_value(node)
-        doc = encode_array(node, path, policy(path)) if encode_array else None
-        below = children(node) if doc is None else None
-        if below is None:
-            return plain(node, path) if doc is None else doc
-        above = descend(node, path, above)
-        if isinstance(node, PerRank):
-            return {"type": "own", "items": [visit(node.value, path, above, lambda _: "own")]}
-        if type(node) in _STATES.values() and policy(path) == "same":
-            depth = len(path)
-            policy = lambda inner: node.policy(inner[depth:])  # noqa: E731
-        items = [visit(child, (*path, key), above, policy) for key, child in below.items()]
-        if type(node) is list:
+def fill_in(template: Doc, docs: Sequence[Doc]) -> Doc:
+    """`template` with `docs[i]` in place of each number i."""
+    if type(template) is int:
+        return docs[template]
+    filled = [
+        docs[x] if type(x) is int else fill_in(x, docs) if type(x) is list or "items" in x else x
+        for x in (template if type(template) is list else template.get("items", ()))
+    ]
+    if type(template) is list:
+        return filled
+    return template | {"items": filled} if filled else template
+
+
+def encode_structure(structure: Structure, root: Path = ()) -> EncodedStructure:
+    found = EncodedStructure(None, [], [], [])
+
+    def visit(node: Any, path: Path, depth: int, owner: _Owner) -> Doc:
+        kind, data, below = node
+        if depth >= MAX_DEPTH:
+            raise ValueError(f"{shown(path)} is nested more than {MAX_DEPTH} levels deep.")
+        original = data.node if isinstance(data, Branch) else kind()
+        keys = data.keys if isinstance(data, Branch) else data or range(len(below))
+        if isinstance(original, PerRank):
+            owner = "own"
+        elif type(original) in _STATES.values() and _policy(owner, path) == "same":
+            owner = original, len(path)
+        if isinstance(original, OptimizerState):
+            found.optimizers.append((path, original.with_children({"state": Group()})))
+
+        items = []
+        for key, child in zip(keys, below, strict=True):
+            inner = path if isinstance(original, PerRank) else (*path, key)
+            if type(child) is int:
+                found.paths.append(inner)
+                found.policies.append(owner if type(owner) is str else _policy(owner, inner))
+            items.append(child if type(child) is int else visit(child, inner, depth + 1, owner))
+        if type(original) is list:
             return items
-        doc = _header(node)
-        if doc["type"] not in ("tuple", "deque", "ranks"):
-            doc["keys"] = [plain(key, path, is_key=True) for key in below]
-        if isinstance(node, State) and node.notes:
-            doc["notes"] = [node.notes.get(key) for key in below]
+        doc = _header(original)
+        if doc["type"] not in ("tuple", "deque", "ranks", "own"):
+            doc["keys"] = [k if type(k) is str and k.isascii() else _key(k, path) for k in keys]
+        if isinstance(original, State) and original.notes:
+            doc["notes"] = [original.notes.get(key) for key in keys]
         return doc | {"items": items}
 
-    return visit(tree, root, (), lambda _: "same")
+    top: Any = structure.walk(range(structure.num_leaves), lambda *node: node)
+    if type(top) is int:
+        return EncodedStructure(top, [root], ["same"], [])
+    return found._replace(template=visit(top, root, 0, "same"))
+
+
+def _policy(owner: _Owner, path: Path) -> Policy:
+    return owner if isinstance(owner, str) else owner[0].policy(path[owner[1] :])
+
+
+def encode_leaf(value: Any, path: Path) -> Doc:
+    try:
+        return encode_value(value)
+    except Unstorable:
+        raise TypeError(f"{shown(path)} is {_unstorable(value, path)}") from None
+
+
+def _key(key: Hashable, path: Path) -> Doc:
+    try:
+        return encode_value(key)
+    except Unstorable:
+        why = f"a {type(key).__name__}, which cannot be stored. Use a name as the key."
+        why = _unstorable(key, path) if isinstance(key, Enum) else why
+        raise TypeError(f"{shown(path)} has a key that is {why}") from None
 
 
 def _unstorable(value: Any, path: Path) -> str:
@@ -99,6 +161,8 @@ def _header(node: Any) -> dict[str, Any]:
         return {"type": "tuple"}
     if kind is deque:
         return {"type": "deque", "maxlen": node.maxlen}
+    if isinstance(node, PerRank):
+        return {"type": "own"}
     if isinstance(node, ByRank):
         return {"type": "ranks", "policy": node.policy, "which": list(node.which)}
     tag, meta = "dict", {}

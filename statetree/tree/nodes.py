@@ -27,9 +27,10 @@ MAX_DEPTH = 100
 
 Children = dict[Hashable, Any]
 
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 Structure = optree.PyTreeSpec
 ARRAY_TYPES: set[type] = set()  # those met so far, which spares asking whether they are nodes
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_SCALARS = SCALARS
 
 
 class Root:

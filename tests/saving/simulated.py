@@ -6,31 +6,42 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from statetree.ranks import world
+from statetree.ranks.call import Call
 from statetree.ranks.world import World
-from statetree.saving import delta
-from statetree.saving.describe import describe
-from statetree.saving.merge import merge
-from statetree.saving.writes import deal
+from statetree.saving.describe import describe, flatten_state, read_values
+from statetree.saving.plan import describe_on_all_ranks, plan_save
+from statetree.saving.variants import differences
+from statetree.tree.codec import fill_in
 from statetree.tree.values import dumps
 
 
+def described(tree, rank):
+    """The JSON of a rank's tree, and its description."""
+    description = describe(state := flatten_state(tree, rank), is_alone=False)
+    return fill_in(description.structure.template, read_values(description, state)), description
+
+
 def messages(trees):
-    """Rank 0's description, and what each rank sends to it."""
-    described = [describe(tree, rank, compare=True) for rank, tree in enumerate(trees)]
-    base, sent = described[0], []
-    for mine in described:
-        nodes, leaves = delta.diff(base.tree, mine.tree)
-        forms = {name: form for name, form in mine.forms.items() if name not in base.forms}
+    """What each rank sends to rank 0."""
+    found = [described(tree, rank) for rank, tree in enumerate(trees)]
+    (base, first), sent = found[0], []
+    for doc, mine in found:
+        nodes, leaves = differences(base, doc)
+        forms = {name: form for name, form in mine.forms.items() if name not in first.forms}
         sent.append(json.loads(dumps([[nodes, forms], leaves])))
-    return base, sent
+    return sent
 
 
 def plan(trees, memory=1 << 27):
-    """The checkpoint's tree and its arrays, dealt out to the ranks."""
-    (base, sent), ranks = messages(trees), range(len(trees))
-    tree, entries = merge(*delta.variants(base.tree, base.forms, sent, ranks), ranks)
-    deal(entries, memory)
-    return tree, entries
+    """Each rank's plan. Replicas are not compared."""
+
+    def plan_of(rank):
+        with Call(world.find_world(), "plan", 60) as call:
+            mine = describe_on_all_ranks(call, trees[rank], memory)
+            return plan_save(call, mine, "auto", memory, "check")
+
+    with mock.patch("statetree.saving.plan._compare_replicas", return_value=set()):
+        return on_threads(len(trees), plan_of)
 
 
 class Store:

@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from datetime import timedelta
-from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -18,7 +17,7 @@ import statetree as st
 from statetree.ranks import heartbeat
 from statetree.ranks.call import Call
 from statetree.ranks.world import find_world
-from statetree.saving import planning
+from statetree.saving import plan
 from statetree.storage import commit
 from statetree.storage.local import LocalFolder
 from tests.faults import Hooked, before, file_size_limit, flip_a_bit
@@ -49,8 +48,8 @@ def die():
 def test_a_failure_in_any_phase_of_a_save_is_raised_on_all_ranks(rank, folder):
     phases = [
         (Hooked, "state_dict", [0, 2]),
-        (planning, "merge", [0]),
-        (planning, "writes", [0, 1]),
+        (plan, "merge_rest", [0]),
+        (plan, "list_writes", [0, 1]),
         (LocalFolder, "mark", [0]),
         (commit, "sees", [2]),
         (LocalFolder, "write", [0, 1]),
@@ -242,17 +241,17 @@ def test_calls_leave_no_key_or_thread_behind_and_carry_large_messages(rank, fold
 
 @three_ranks
 def test_a_save_logs_one_line_and_draws_its_bar_on_rank_0_only(rank, folder):
-    module, records = import_module("statetree.saving.save"), []
+    log, records = logging.getLogger("statetree"), []
     handler = logging.Handler()
     handler.emit = lambda record: records.append(record.getMessage())
-    module.log.addHandler(handler)
-    module.log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
     with (
         mock.patch("statetree.progress.DELAY", 0),
         mock.patch("sys.stderr") as terminal,
     ):
         st.save(tree(rank), folder / "ckpt")
-    module.log.removeHandler(handler)
+    log.removeHandler(handler)
     drawn = "".join(str(call) for call in terminal.write.call_args_list)
     assert ("Saving" in drawn) == (rank == 0)
     assert [line.startswith("Saved 98") and "B/s)" in line for line in records] == [True][rank:]

@@ -11,12 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import statetree as st
-from statetree.saving import delta
-from statetree.saving.describe import describe
-from statetree.saving.merge import merge
-from statetree.saving.variants import patch
+from statetree.saving.merge import merge_bulk, merge_rest
+from statetree.saving.variants import Variant, differences, patch, variants_of
 from statetree.tree.values import dumps
-from tests.saving.simulated import messages, on_threads, plan
+from tests.saving.simulated import described, messages, on_threads, plan
 
 
 class Cursor:
@@ -51,8 +49,8 @@ plain = some.recursive(
 
 @given(plain, plain)
 def test_a_tree_is_its_differences_applied_to_another(ours, theirs):
-    base, doc = (describe(tree, 0, True).tree for tree in (ours, theirs))
-    nodes, leaves = delta.diff(base, doc)
+    base, doc = (described(tree, 0)[0] for tree in (ours, theirs))
+    nodes, leaves = differences(base, doc)
     assert dumps(patch(patch(base, nodes), leaves)) == dumps(doc)
 
 
@@ -166,21 +164,25 @@ def sharded_tree(rank, ranks, leaves):
 
 
 def test_messages_and_the_record_of_regular_shards_do_not_grow_with_ranks_or_leaves():
-    _, sent = messages([sharded_tree(rank, 8, 100) for rank in range(8)])
+    sent = messages([sharded_tree(rank, 8, 100) for rank in range(8)])
     assert sent == [[[[], {}], []]] * 8
-    few, many = (plan([sharded_tree(r, n, 3) for r in range(n)]) for n in (2, 64))
-    assert few[0] == many[0]
-    assert len(dumps(many[1][0].form.to_json())) < len(dumps(few[1][0].form.to_json())) + 8
+    few, many = (plan([sharded_tree(r, n, 3) for r in range(n)])[0].manifest for n in (2, 64))
+    assert few.tree == many.tree
+    forms = [dumps(manifest.arrays[0].form.to_json()) for manifest in (few, many)]
+    assert len(forms[1]) < len(forms[0]) + 8
 
 
 def test_a_leaf_that_differs_on_every_rank_costs_no_walk_of_the_others():
     def calls(ranks, leaves):
-        base = describe(sharded_tree(0, ranks, leaves) | {"loss": 0}, 0, True)
-        sent = [[[[], {}], [[[leaves], rank]]] for rank in range(ranks)]
+        base, description = described(sharded_tree(0, ranks, leaves) | {"loss": 0}, 0)
+        root = {"type": "hole", "label": "root", "items": []}
+        bulk = merge_bulk([Variant(root, (1 << ranks) - 1)], description.forms, range(ranks))
+        base = {"type": "dict", "keys": ["root"], "items": [base]}
+        sent = [[[[], {}], [[[0, leaves], rank]]] for rank in range(ranks)]
         events = []
         sys.setprofile(lambda *_: events.append(None))
         try:
-            merge(*delta.variants(base.tree, base.forms, sent, range(ranks)), range(ranks))
+            merge_rest(bulk, variants_of(base, {}, sent, range(ranks))[0])
         finally:
             sys.setprofile(None)
         return len(events)

@@ -9,7 +9,6 @@ from hypothesis import assume, given, settings
 from hypothesis.strategies import booleans, data, sampled_from
 
 import statetree as st
-from statetree.saving.writes import writes
 from tests.saving.simulated import on_threads, plan
 from tests.sharding.strategies import counting, cut, rank_count, shard_of, sharded, shardings
 
@@ -21,14 +20,14 @@ def test_each_object_has_one_writer_who_holds_it_and_each_element_one_object(
     shape, sharding = case
     values, ranks = counting(shape), range(rank_count(sharding))
     shards = [shard_of(values, sharding, rank, declared) for rank in ranks]
-    _, (entry,) = plan([{"x": shard} for shard in shards], memory)
+    plans = plan([{"x": shard} for shard in shards], memory)
+    (entry,) = plans[0].manifest.arrays
     space = values.reshape(entry.form.space.shape)
     objects, elements = Counter(), []
     for rank in ranks:
-        for _, region, tile, cell in writes([entry], rank):
-            objects[tile.name, cell] += 1
-            box = tile.grid.box(cell)
-            stored = cut(space, box.moved(region.offset) if entry.form.pieces else box).ravel()
+        for _, _, written in plans[rank].share.writes:
+            objects[written.name] += 1
+            stored = cut(space, written.box).ravel()
             assert set(stored) <= set(shards[rank].data.ravel())
             elements += stored.tolist()
     assert set(objects.values()) == {1}
@@ -57,8 +56,7 @@ def test_any_sharding_written_is_read_right_under_any_other(case, declared, layo
 
 
 def loads(trees):
-    _, entries = plan(trees)
-    return np.array([sum(w.nbytes for w in writes(entries, r)) for r in range(len(trees))])
+    return np.array([each.share.nbytes for each in plan(trees)])
 
 
 def hollow(*shape):

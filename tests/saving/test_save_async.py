@@ -19,8 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import statetree as st
-from statetree.saving import background
-from statetree.saving import snapshot as staging
+from statetree.saving import background, snapshot
 from tests.faults import before, file_size_limit, writes_held
 from tests.ranks import Ranks, on_ranks
 
@@ -107,10 +106,10 @@ def test_odd_arrays_are_saved_as_save_does_it(tmp_path, lazy, layout):
 
 def test_host_memory_is_used_again(tmp_path):
     st.save_async({"w": np.ones(1 << 18)}, tmp_path / "a").result()
-    pages = staging._kept[0]
+    pages = snapshot._kept.memory
     st.save_async({"w": np.ones(10)}, tmp_path / "b").result()
     st.save_async({"w": np.ones(1 << 18)}, tmp_path / "c").result()
-    assert staging._kept == [pages]
+    assert snapshot._kept.memory is pages
 
 
 def test_threads_that_save_at_once_take_turns(tmp_path):
@@ -206,11 +205,11 @@ def test_training_and_its_collectives_go_on_during_the_save(rank, folder):
 
 @two_ranks
 def test_a_rank_copies_only_the_replicas_that_it_writes(rank, folder):
-    staging._kept.clear()
+    snapshot._kept.__init__()
     tree = {str(i): torch.full((50_000,), float(i)) for i in range(8)}
     for i in range(3):
         st.save_async(tree, folder / str(i)).result()
-    assert 800_000 <= len(staging._kept[0].bytes) < 850_000
+    assert 800_000 <= len(snapshot._kept.memory.bytes) < 850_000
     assert not st.diff(tree, folder / "2")
 
 
@@ -245,7 +244,7 @@ def test_a_failure_on_one_rank_comes_out_of_every_future(rank, folder):
     with file_size_limit(1000, rank == 1):
         error = st.save_async(tree, folder / "ckpt").exception()
     assert error.errno == errno.EFBIG and "On rank 1" in str(error)
-    with before(staging, "_room", no_memory, rank == 1):
+    with before(snapshot._kept, "arrays_for", no_memory, rank == 1):
         error = st.save_async(tree, folder / "ckpt").exception()
     assert isinstance(error, MemoryError) and "On rank 1" in str(error)
     error = st.save_async({"w": np.ones(3 + rank)}, folder / "ckpt").exception()

@@ -1,0 +1,260 @@
+"""Plans a save on all ranks: what the checkpoint holds, and who writes each object.
+
+Most of the work is in the bulk of the tree, the arrays whose place does not depend on their values.
+That part of the plan is reused while no rank's structure or specs change. The rest, such as plain
+values, step counts and state that differs by rank, is merged anew at each save.
+"""
+
+import secrets
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays.checksums import checksums, compared_data
+from ..arrays.source import Array
+from ..format.form import Entry, Form, lay_out
+from ..format.manifest import Manifest
+from ..format.objects import StoredObject, Write, objects_of
+from ..ranks.call import Call
+from ..ranks.world import World
+from ..sharding.box import ceil_div
+from ..sharding.ranks import RankSet
+from ..storage.writer import Share, plan_files
+from ..tree.codec import fill_in
+from ..tree.values import Doc
+from . import replicas
+from .describe import Description, FlatState, describe, flatten_state, read_values, split
+from .merge import MergedBulk, merge_bulk, merge_rest
+from .variants import Variant, differences, variants_of
+
+
+class ObjectCount(NamedTuple):
+    objects: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class SavePlan:
+    share: Share  # what this rank writes
+    manifest: Manifest | None  # on rank 0; it has no id and no place in a folder yet
+    nbytes: int  # of all ranks
+
+
+@dataclass(frozen=True)
+class _BulkPlan:
+    id: str  # the same on the ranks that made it together
+    description: Description
+    memory: int
+    rest: Doc  # the template of what is not in the bulk
+    entries: list[Entry]
+    writes: list[Write]
+    replicas: list[replicas.Replica]
+    merged: MergedBulk | None  # on rank 0
+    size: ObjectCount
+
+
+@dataclass(frozen=True)
+class _LastSave:
+    bulk: _BulkPlan
+    outcome: Doc = None  # all else that `share` depends on
+    share: Share | None = None
+
+
+_last: dict[tuple[int, tuple[int, ...]], _LastSave] = {}  # by this rank and its group
+
+
+class Described(NamedTuple):
+    """A tree that can be saved, with the JSON of each leaf."""
+
+    state: FlatState
+    description: Description
+    nodes: list[Doc]
+    last: _LastSave | None  # unless some rank's tree has changed since
+
+
+def describe_on_all_ranks(call: Call, tree: Any, memory: int) -> Described:
+    """Raises on all ranks if one of them has a leaf that cannot be saved."""
+    world = call.world
+    state = flatten_state(tree, world.rank)
+    last = _last.get((world.rank, world.ranks))
+    if last and (last.bulk.description.signature, last.bulk.memory) != (state.signature, memory):
+        last = None
+    description = last.bulk.description if last else describe(state, len(world.ranks) == 1)
+    nodes = read_values(description, state)
+    is_same = call.all_reduce([last and last.bulk.id], lambda ids: ids.count(ids[0]) == len(ids))
+    return Described(state, description, nodes, last if is_same else None)
+
+
+def plan_save(
+    call: Call, mine: Described, layout: str, memory: int, mode: replicas.Mode
+) -> SavePlan:
+    """Storage is not touched, and the number of rounds does not depend on the number of leaves."""
+    world, description = call.world, mine.description
+    last = mine.last or _LastSave(_plan_bulk(call, description, memory, description.bulk))
+    bulk = last.bulk
+
+    manifest = answer = None
+    if found := _gather_variants(call, fill_in(bulk.rest, mine.nodes), {}):
+        assert bulk.merged is not None
+        tree, rest = merge_rest(bulk.merged, found[0])
+        rest = assign_writers(rest, memory)
+        layout = choose_layout(bulk.size, count_objects(rest)) if layout == "auto" else layout
+        manifest = Manifest("", 0.0, len(world.ranks), 0, layout, None, None, [], tree)
+        answer = [layout, _to_json(rest)]
+    layout, stored = call.broadcast(answer)
+    rest = rest if manifest else _from_json(stored)
+
+    shared = bulk.replicas + _find_replicas(world, rest, description)
+    drifted = _compare_replicas(call, shared, mine.state, mode) if len(world.ranks) > 1 else set()
+    entries = bulk.entries + rest
+    entries = replicas.keep_first_holders(entries, drifted) if drifted else entries
+    outcome = [layout, stored, drifted]
+    share = last.share if outcome == last.outcome else None
+    if share is None:
+        todo = entries if drifted else rest
+        writes = bulk.writes * (not drifted) + list_writes(todo, description.numbers, world.rank)
+        share = plan_files(writes, entries, layout, world, memory)
+    _last[world.rank, world.ranks] = _LastSave(bulk, outcome, share)
+    nbytes = bulk.size.nbytes + count_objects(rest).nbytes
+    return SavePlan(share, manifest and replace(manifest, arrays=entries), nbytes)
+
+
+def _plan_bulk(call: Call, description: Description, memory: int, bulk: set[int]) -> _BulkPlan:
+    world = call.world
+    template, rest = split(description.structure.template, bulk)
+    merged = answer = None
+    if found := _gather_variants(call, fill_in(template, description.nodes), description.forms):
+        if merged := merge_bulk(*found, world.ranks):
+            entries = assign_writers(merged.entries, memory)
+            answer = [secrets.token_hex(8), _to_json(entries) if len(world.ranks) > 1 else None]
+    if (answer := call.broadcast(answer)) is None:
+        # The trees differ in a way that only their values can settle, so nothing counts as bulk.
+        return _plan_bulk(call, description, memory, set())
+    entries = entries if merged else _from_json(answer[1])
+    writes = list_writes(entries, description.numbers, world.rank)
+    shared = _find_replicas(world, entries, description)
+    size = count_objects(entries)
+    return _BulkPlan(answer[0], description, memory, rest, entries, writes, shared, merged, size)
+
+
+def _gather_variants(
+    call: Call, tree: Doc, forms: dict[str, Doc]
+) -> tuple[list[Variant], dict[str, Doc]] | None:
+    """On rank 0, every rank's `tree` and all their forms. Ranks send only how theirs differ."""
+    base, known = call.all_reduce((), lambda _: [tree, list(forms)])
+    nodes, leaves = ([], []) if call.world.is_coordinator else differences(base, tree)
+    new_forms = {name: forms[name] for name in sorted(forms.keys() - set(known))}
+    messages = call.gather([[nodes, new_forms], leaves])
+    return variants_of(tree, forms, messages, call.world.ranks) if messages else None
+
+
+def _to_json(entries: list[Entry]) -> Doc:
+    """The stored arrays, for the other ranks. Those that are alike share a form."""
+    stored = [entry for entry in entries if entry.key is not None]
+    forms = {id(entry.form): entry.form for entry in stored}
+    places = {key: place for place, key in enumerate(forms)}
+    listed = [[places[id(e.form)], e.label, e.key, e.first] for e in stored]
+    return [[form.to_json() for form in forms.values()], listed]
+
+
+def _from_json(doc: Doc) -> list[Entry]:
+    forms = list(map(Form.from_json, doc[0]))
+    return [Entry(forms[form], label, key, None, first) for form, label, key, first in doc[1]]
+
+
+def _find_replicas(
+    world: World, entries: list[Entry], description: Description
+) -> list[replicas.Replica]:
+    return replicas.find(entries, description, world.rank) if len(world.ranks) > 1 else []
+
+
+def _compare_replicas(
+    call: Call, shared: list[replicas.Replica], state: FlatState, mode: replicas.Mode
+) -> set[str]:
+    """The keys of the arrays whose replicas differ. Raises if they must not."""
+    ranks = call.world.ranks
+    for on_device in (True, False):
+        data = [compared_data(state.sources[replica.leaf], replica.region) for replica in shared]
+        sums = checksums(data, on_device)
+        if call.all_reduce([replicas.digests(shared, sums)], replicas.all_equal):
+            return set()
+        listing = replicas.listing(shared, sums)
+        differing = call.all_reduce([listing], partial(replicas.differing, mode, ranks))
+        if differing is not None:
+            break
+    if mode == "check":
+        mine = [replica for replica in shared if replica.name in differing]
+        summaries = replicas.summaries(mine, state.sources)
+        call.all_reduce([summaries], partial(replicas.require_rounding, ranks))
+    warnings.warn(replicas.warning(list(differing.values()), mode), stacklevel=1)
+    return {name.partition(" ")[0] for name in differing}
+
+
+def assign_writers(entries: list[Entry], memory: int) -> list[Entry]:
+    """`entries`, each stored one with its grid and the replica that writes its first object.
+
+    Large arrays go first, each starting at the replica that has the least to write so far.
+    """
+    forms: dict[int, Form] = {}
+    sizes: dict[int, tuple[int, list[int]]] = {}  # with replicas: how many, and a region's objects
+    for old in {id(entry.form): entry.form for entry in entries if entry.key is not None}.values():
+        form = forms[id(old)] = lay_out(old, memory)
+        region = next(form.touching(form.space))
+        if (count := len(form.holders(region))) > 1:
+            sizes[id(old)] = count, [each.nbytes for each in objects_of(form, region)]
+    firsts: dict[int, int] = {}
+    loads: dict[tuple[RankSet, int], Array] = {}
+    shared = [i for i, entry in enumerate(entries) if id(entry.form) in sizes]
+    for i in sorted(shared, key=lambda i: -max(sizes[id(entries[i].form)][1])):
+        count, objects = sizes[id(entries[i].form)]
+        load = loads.setdefault((entries[i].form.ranks, count), np.zeros(count))
+        firsts[i] = int(load.argmin())
+        np.add.at(load, (firsts[i] + np.arange(len(objects))) % count, objects)
+    return [
+        Entry(forms.get(id(form), form), label, key, data, firsts.get(i, 0))
+        for i, (form, label, key, data, _) in enumerate(entries)
+    ]
+
+
+def count_objects(entries: list[Entry]) -> ObjectCount:
+    known: dict[int, tuple[int, int]] = {}
+    objects = nbytes = 0
+    for form in [entry.form for entry in entries if entry.key is not None]:
+        if id(form) not in known:
+            cuts = form.sharding.cuts(form.spec.shape) if form.sharding else []
+            cells = prod(map(ceil_div, form.space.shape, form.object))
+            known[id(form)] = max(prod(map(len, cuts)), cells), form.spec.nbytes
+        objects, nbytes = objects + known[id(form)][0], nbytes + known[id(form)][1]
+    return ObjectCount(objects, nbytes)
+
+
+def choose_layout(*counts: ObjectCount) -> str:
+    """Pack when there would be thousands of small objects, or over 100,000 of any size."""
+    objects, nbytes = map(sum, zip(*counts, strict=True))
+    packed = objects > 100_000 or (objects >= 2000 and nbytes < objects << 20)
+    return "packed" if packed else "directory"
+
+
+def list_writes(entries: list[Entry], numbers: Mapping[str, int], rank: int) -> list[Write]:
+    """The objects that `rank` writes. `numbers` has the place of each label among its leaves."""
+    known: dict[tuple[int, int], list[StoredObject]] = {}
+    writes = []
+    for entry in entries:
+        if entry.key is None:
+            continue
+        form = entry.form
+        mine = known.get((id(form), entry.first))
+        if mine is None:
+            mine = known[id(form), entry.first] = []
+            for region in form.regions(rank):
+                holders = form.holders(region)
+                start = (holders.index(rank) - entry.first) % len(holders)
+                mine += objects_of(form, region, start, len(holders))
+        for each in mine:
+            writes.append(Write(numbers[entry.label], entry, each))
+    return writes

@@ -149,8 +149,9 @@ def take_all(reads: Sequence[tuple[Source, Box, bool]]) -> list[Array]:
         else:
             staged[len(values)] = data
             values.append(None)
-    for number, array in zip(staged, staging.host_values(list(staged.values())), strict=True):
-        values[number] = array
+    if staged:
+        for number, array in zip(staged, staging.host_values(list(staged.values())), strict=True):
+            values[number] = array
     return values
 
 

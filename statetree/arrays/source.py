@@ -1,7 +1,6 @@
 """The source protocol: an array that can be read box by box, wherever it lives."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 
 
-class Source(ABC):
+class Source:
     """Has a `spec` and `read`. The other methods are there to be overridden for speed or safety.
 
     `kind` names the type that loading gives: "numpy", "torch" or "jax".
@@ -38,14 +37,14 @@ class Source(ABC):
         """How many reads are worth having under way at once."""
         return THREADS
 
-    @abstractmethod
     def read(self, box: Box, into: Array) -> None:
         """Write the non-empty `box` into `into`, which may have any strides and another dtype.
 
         Several threads may call this at once.
         """
+        raise NotImplementedError
 
-    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterable[Job]:
         """`read` as jobs. If `flat`, the region is a range of the flattened array."""
         for box, target in as_boxes(region, into, self.spec.shape, flat):
             for block in blocks(box, BLOCK // 8):
@@ -74,7 +73,7 @@ class Source(ABC):
         """The pieces in which an array that has low-bit ones is stored, plain ones too."""
         return [Box.whole(self.spec.shape)]
 
-    def probe(self) -> None:  # noqa: B027
+    def probe(self) -> None:
         """Raise, cheaply, if the data cannot back the shape. Called before a large allocation."""
 
 

@@ -109,11 +109,6 @@ def trailer(chunk: Any, seal: int, number: int) -> bytes:
     return _TRAILER.pack(crc, (seal + (number << 32) + crc) % 2**64)
 
 
-def as_bytes(values: Array) -> Array:
-    """A byte view of contiguous `values`."""
-    return values.reshape(-1).view(np.uint8)
-
-
 def encode(out: Array, writes: Sequence[Write], values: Sequence[Array], save_id: str) -> None:
     """Fill `out` with these objects, end to end."""
     view, at = out.data, 0

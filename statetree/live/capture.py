@@ -22,6 +22,8 @@ class Scope:
         self._owners: list[tuple[Path, Any]] | None = None
 
     def live(self, obj: Any) -> Live | None:
+        if type(obj) is dict:
+            return None
         if id(obj) not in self._open:
             bridge = _bridge_of(obj)
             if bridge is None:

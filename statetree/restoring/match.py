@@ -103,8 +103,8 @@ class Matcher:
 
     def match(self, target: Any, source: Any, path: Path) -> Step:
         """Fill `target`, which decides the structure of the result. `source` may be ABSENT."""
-        if isinstance(source, Source) and kind_of(target):  # by far the most usual
-            return match_array(self, target, source, path)
+        if isinstance(source, Source) and (kind := kind_of(target)):  # by far the most usual
+            return match_array(self, target, source, path, kind=kind)
         target, source = unwrap(target), unwrap(source)
         if isinstance(target, PerRank):
             return match_per_rank(self, target, source, path)

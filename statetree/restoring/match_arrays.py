@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays.indexing import LARGE
 from ..arrays.jobs import BLOCK
-from ..arrays.kinds import NUMPY, kind_named, require_kind
+from ..arrays.kinds import NUMPY, ArrayKind, kind_named, require_kind
 from ..arrays.local import LocalArray, as_local, as_source, has_data, identity, is_array, local
 from ..arrays.source import Source
 from ..sharding.box import Box, blocks
@@ -31,22 +31,21 @@ class Fills:
         self._ties: list[tuple[Hashable, Path, Source, Any]] = []
         self._alive: list[Any] = []  # identities hold only while their arrays live
 
-    def tie(self, target: Any) -> Hashable:
+    def tie(self, target: Any, kind: ArrayKind | None = None) -> Hashable:
         """What `by_target` knows `target` by; None if it cannot be written to."""
-        if isinstance(target, Source) or not (kind := require_kind(local(target))).mutable:
+        if isinstance(target, Source) or not (kind := kind or require_kind(local(target))).mutable:
             return None
         self._alive.append(target)
         return identity(target) if type(target) is Shard else kind.identity(target)
 
-    def into(self, target: Any, tie: Hashable, source: Source, path: Path) -> Fill:
-        """Fill `target` in place. Of tied targets the first is filled, and the rest must agree."""
-        first = self.by_target.get(tie)
-        if first is None:
-            first = self.by_target[tie] = Fill(path, source, target)
-            self.all.append(first)
+    def into(self, fill: Fill, tie: Hashable) -> Fill:
+        """Fill a target in place. Of tied targets the first is filled, and the rest must agree."""
+        first = self.by_target.setdefault(tie, fill)
+        if first is fill:
+            self.all.append(fill)
             self.in_place = True
         else:
-            self._ties.append((tie, path, source, target))
+            self._ties.append((tie, fill.path, fill.source, fill.target))
         return first
 
     def new(self, fill: Fill, like: Hashable, tie: Hashable = None) -> Fill:
@@ -92,7 +91,12 @@ def _equal(a: Source, b: Source, box: Box) -> bool:
 
 
 def match_array(
-    matcher: "Matcher", target: Any, source: Any, path: Path, in_model: bool = False
+    matcher: "Matcher",
+    target: Any,
+    source: Any,
+    path: Path,
+    in_model: bool = False,
+    kind: ArrayKind | None = None,
 ) -> Step:
     """Fill the array `target`, or a new one like it.
 
@@ -102,11 +106,11 @@ def match_array(
     if isinstance(target, Spec | Source):
         return _from_spec(matcher, target, source, path)
     fills, is_selected = matcher.fills, path in matcher.selection
-    tie = fills.tie(target) if in_model or not matcher.pure else None
+    tie = fills.tie(target, kind) if in_model or not matcher.pure else None
     is_unfilled = source is ABSENT or not is_selected
     if is_unfilled and tie is None:
         return matcher.missing(target, path)
-    saved = None if is_unfilled else check_fit(matcher, as_local(target, path), source, path)
+    saved = None if is_unfilled else check_fit(matcher, as_local(target, path, kind), source, path)
     if saved is None:
         if not in_model and not has_data(target):  # a live model names its own
             matcher.maybe_meta.append((path, target))
@@ -115,7 +119,7 @@ def match_array(
         return Tied(tie, target) if is_unfilled else Keep(target)
     if tie is None or matcher.pure:
         return fills.new(Fill(path, saved, target, copy=matcher.pure), tie or id(target), tie)
-    return fills.into(target, tie, saved, path)
+    return fills.into(Fill(path, saved, target, kind=kind), tie)
 
 
 def _from_spec(matcher: "Matcher", target: Spec | Source, source: Any, path: Path) -> Step:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..arrays.kinds import kind_of
 from ..arrays.local import as_source, is_array
 from ..live.protocol import Live, LiveModel, LiveOptimizer
 from ..sharding.ranks import ByRank, PerRank
@@ -115,7 +116,7 @@ def _entries(
         ):
             steps[name] = Keep(leaf)
         else:
-            steps[name] = match_array(matcher, leaf, entry, inner, in_model=True)
+            steps[name] = match_array(matcher, leaf, entry, inner, True, kind_of(leaf))
     for name, entry in saved.items():
         if name in adapted:
             steps[name] = matcher.replace(ABSENT, entry, (*path, name))

@@ -195,7 +195,7 @@ class _Parameter:
             and not matcher.pure
             and self.slot.names[0] in self.live.state["state"]
         ):
-            return matcher.fills.into(target, matcher.fills.tie(target), saved, path)
+            return matcher.fills.into(Fill(path, saved, target), matcher.fills.tie(target))
         # Arrays that were one stay one. But a flat parameter has one `step` for all its members,
         # which an optimizer that counts for each of them would then raise many times a step.
         apart = role == "elementwise" or self._is_stock or key == ("step",)

@@ -20,6 +20,9 @@ from ..sharding.spec import Shard, Spec
 from ..tree.paths import Path
 from .steps import Fill, NewArray, RestorePlan
 
+# The reads that need not stay in a cache. "own" are the shards that no other rank holds.
+Uncached = Literal["none", "own", "all"]
+
 
 class Read(NamedTuple):
     """`box` of `source` goes into `target`: local data of `kind`, or `Coded`."""
@@ -49,9 +52,11 @@ def allocate(plan: RestorePlan) -> list[Destination]:
         target = fill.target
         if type(target) is NewArray:
             array = _new_array(target)
+        elif fill.copy:
+            array = empty_like(target)
         else:
-            array = empty_like(target) if fill.copy else writable(target)
-        found.append(Destination(fill, array, as_local(array, fill.path)))
+            array = fill.kind.writable(target) if fill.kind else writable(target)
+        found.append(Destination(fill, array, as_local(array, fill.path, fill.kind)))
     return found
 
 
@@ -64,13 +69,8 @@ def _new_array(new: NewArray) -> Any:
     return Shard(data, spec.shape, offset[0] if sharding.flat else offset, sharding=sharding)
 
 
-def plan_reads(
-    destinations: Sequence[Destination], uncached: Literal["none", "own", "all"] = "none"
-) -> list[Read]:
-    """One read for each part of each array.
-
-    `uncached` says which need not stay in a cache: "own" are the shards that no other rank holds.
-    """
+def plan_reads(destinations: Sequence[Destination], uncached: Uncached = "none") -> list[Read]:
+    """One read for each part of each array."""
     sources = _unaliased(destinations)
     reads = []
     for fill, _, local in destinations:

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .. import late
-from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs
+from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
 from ..errors import CorruptError, MismatchError, StateTreeError
 from ..live.capture import Scope, require_tree
 from ..progress import Progress, log_transfer
@@ -20,7 +20,7 @@ from ..tree.nodes import Root
 from ..tree.paths import Globs, Path, Selection, shown
 from .match import Matcher
 from .open import Checkpoint, resolve
-from .reads import allocate, finish, jobs_of, plan_reads
+from .reads import Uncached, allocate, finish, jobs_of, plan_reads
 from .report import Report
 from .steps import ABSENT, STILL_META, Fill, RestorePlan, put_back, still_on_meta
 
@@ -66,10 +66,12 @@ def restore(
             if isinstance(tree, Root):
                 raise TypeError("restore takes the tree first and the checkpoint second.")
             check_memory(memory)
-            selection, saved = Selection(only, skip), resolve(source, tree)
+            selection = Selection(only, skip)
             positions = _positions(world if collective else find_world(), alone=not collective)
             matcher = Matcher(Scope(tree).live, selection, world.rank, positions, pure=False)
-            plan = matcher.plan(tree, saved)
+            with without_gc():
+                saved = resolve(source, tree)
+                plan = matcher.plan(tree, saved)
             if warning := _check_on_all_ranks(call, plan.report, saved, selection, strict):
                 warnings.warn(warning, stacklevel=2)
 
@@ -119,14 +121,15 @@ class _Arrays(NamedTuple):
 
 
 def _read(plan: RestorePlan, memory: int, world: World, call: Call | None = None) -> _Arrays:
-    destinations = allocate(plan)
-    late.synchronize()
     # Filling the page cache takes longer than reading the disk, so a restore goes past it. But
     # replicas are read by several ranks, and people `load` one checkpoint again and again.
-    if call is None or memory < DIRECT_MEMORY:
-        reads = plan_reads(destinations)
-    else:
-        reads = plan_reads(destinations, "own" if len(find_world().ranks) > 1 else "all")
+    uncached: Uncached = "none"
+    if call and memory >= DIRECT_MEMORY:
+        uncached = "own" if len(find_world().ranks) > 1 else "all"
+    with without_gc():
+        destinations = allocate(plan)
+        reads = plan_reads(destinations, uncached)
+    late.synchronize()
     nbytes = sum([prod(read.box.shape) * read.source.spec.dtype.itemsize for read in reads])
     requantized: set[Path] = set()
     with Progress("Restoring" if call else "Loading", nbytes, world.is_coordinator) as progress:

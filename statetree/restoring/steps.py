@@ -59,6 +59,7 @@ class Fill(Step):
     source: Source
     target: Any = field(repr=False)
     copy: bool = False
+    kind: ArrayKind | None = field(default=None, repr=False)  # the target's, if it is known
 
     def run(self, done: "Done") -> Any:
         return done.arrays.get(self, self.target)

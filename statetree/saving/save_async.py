@@ -51,21 +51,25 @@ def save_later(
     world: World, name: str, timeout: float, tree: Any, ask: Callable[[Call], Request]
 ) -> Future[None]:
     """Start a call on this thread, and end it on another. `ask` runs inside it."""
-    with background.turn(), ExitStack() as stack, without_gc():
+    with background.turn(), ExitStack() as stack:
         call = stack.enter_context(begin(world, name, timeout))
         request = ask(call)
-        mine = describe_on_all_ranks(call, tree, request.memory)
-        # From here on every rank returns a future, whatever goes wrong.
-        try:
-            plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
-            copies = snapshot(call, plan.share, mine.state.sources)
-            work = partial(write_and_commit, call, request, plan, copies.__getitem__)
-        except Exception as error:
-            work = partial(_raise, error)
-        del mine
+        with without_gc():
+            work = _prepare(call, tree, request)
         return background.start(
             partial(_finish, stack.pop_all(), work), f"The background save to {request.folder}"
         )
+
+
+def _prepare(call: Call, tree: Any, request: Request) -> Callable[[], None]:
+    """All that needs the tree. Gives the rest of the work."""
+    mine = describe_on_all_ranks(call, tree, request.memory)
+    try:  # from here on every rank returns a future, whatever goes wrong
+        plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
+        copies = snapshot(call, plan.share, mine.state.sources)
+    except Exception as error:
+        return partial(_raise, error)
+    return partial(write_and_commit, call, request, plan, copies.__getitem__)
 
 
 def _finish(call: ExitStack, work: Callable[[], None]) -> None:

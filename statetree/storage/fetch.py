@@ -1,10 +1,9 @@
 """Reads a box of one Zarr array: the chunks that it touches, checked, and in place if possible."""
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import islice, pairwise
+from collections.abc import Iterator
+from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from ..arrays.jobs import Job
 from ..arrays.source import Array, copy
 from ..errors import Damaged
 from ..format import objects
-from ..format.form import Grid
+from ..format.form import Form, Grid, Tile
 from ..sharding.box import Box, Shape, ceil_div, cells, points, ravel
 from .folder import LARGEST_REQUEST, REQUEST, Folder
 
 _BUFFERS = 1000  # one system call takes 1,024
-_FEW = 8
 
 
 class Run(NamedTuple):
@@ -34,17 +32,6 @@ class Run(NamedTuple):
     direct: bool  # whether the chunks, end to end, are just those elements in C order
     tail: bytes  # the object's index, if it follows this run
     total: int  # the object's size
-
-
-def runs(grid: Grid, box: Box) -> Iterator[Run] | tuple[Run, ...]:
-    """The runs that cover `box`. Layers repeat their shapes, so short lists are remembered."""
-    first = _first_runs(grid, box)
-    return first if len(first) < _FEW else _runs(grid, box)
-
-
-@lru_cache(maxsize=256)
-def _first_runs(grid: Grid, box: Box) -> tuple[Run, ...]:
-    return tuple(islice(_runs(grid, box), _FEW))
 
 
 def _put(values: Shape, axis: int, value: int) -> Shape:
@@ -89,15 +76,43 @@ def _runs(grid: Grid, box: Box) -> Iterator[Run]:
                     )
 
 
-class _Read(NamedTuple):
-    grid: Grid
+class Span(NamedTuple):
+    """A run of one of `tile`'s objects. Arrays that are alike share these."""
+
     run: Run
-    into: Array
-    direct: bool
-    seal: int
-    fail: Callable[[str, Damaged], Exception]
+    tile: Tile
+    region: Box  # the saved one, which the tile stores
+    name: str  # what follows its array's key
+    holders: tuple[int, ...]  # of the region
+    number: int  # the object's among those of the tile, which the holders wrote in turn
+    place: int  # the object's in its Zarr array, and
+    objects: int  # how many that has
+    offset: int  # of the run in its object
+    size: int
 
 
+def spans(form: Form, region: Box, tile: Tile, box: Box) -> Iterator[Span]:
+    """The spans that cover `box` of `tile`."""
+    grid, holders, mine = tile.grid, form.holders(region), tile.cells
+    counts = cells(Box.whole(grid.shape), grid.object).shape
+    stride = grid.chunk_bytes + objects.TRAILER
+    for run in _runs(grid, box):
+        number = ravel(Box(run.cell, ()).within(mine).offset, mine.shape)
+        place = ravel(run.cell, counts), prod(counts)
+        extent = run.first * stride, run.length * stride + len(run.tail)
+        yield Span(run, tile, region, tile.name + run.name, holders, number, *place, *extent)
+
+
+class Owner(Protocol):
+    """The array that a span is read for."""
+
+    def damaged(self, file: str, fault: Damaged) -> Exception: ...
+
+    def check_metadata(self, span: Span) -> None: ...
+
+
+# The span, where it goes, whether it can be read in place, its object's seal, and its array.
+_Read = tuple[Span, Array, bool, int, Owner]
 # The chunks of a run, and the same as buffers: each chunk, its trailer, and any index.
 _Arrived = tuple[Array, list[Any]]
 
@@ -112,29 +127,27 @@ class Fetch(Job):
         folder: Folder,
         file: str,
         start: int | None,
-        grid: Grid,
-        run: Run,
+        span: Span,
         into: Array,
         seal: int,
-        fail: Callable[[str, Damaged], Exception],
+        owner: Owner,
         once: bool,
     ) -> None:
         """`start` is where the object lies in `file`, or None if it is the whole file.
 
         `once` says that no other rank wants the elements of `into`.
         """
-        direct = run.direct and into.dtype == grid.dtype and into.flags.c_contiguous
-        stride = grid.chunk_bytes + objects.TRAILER
+        run, size = span.run, span.size
+        direct = run.direct and into.dtype == span.tile.grid.dtype and into.flags.c_contiguous
         self.folder, self.file, self.threads = folder, file, folder.threads
         self.group = id(folder), file
-        self.offset = (start or 0) + run.first * stride
-        self.size = run.length * stride + len(run.tail)
+        self.offset, self.size = (start or 0) + span.offset, size
         self.total = run.total if start is None else None
         # Chunks that are wanted in part hold other ranks' elements too.
-        self.once = self.size if once and _is_most(into.size, prod(run.shape)) else 0
-        self.cost = self.size * max(folder.read_copies, once) + (0 if direct else 2 * self.size)
+        self.once = size if once and (direct or _is_most(into.size, prod(run.shape))) else 0
+        self.cost = size * max(folder.read_copies, once) + (0 if direct else 2 * size)
         self.buffers = 2 * run.length + 1
-        self.reads = [_Read(grid, run, into, direct, seal, fail)]
+        self.reads: list[_Read] = [(span, into, direct, seal, owner)]
 
     def absorb(self, other: Job) -> bool:
         if not (
@@ -152,53 +165,60 @@ class Fetch(Job):
         return True
 
     def run(self) -> None:
-        read = self.reads[0]
+        owner = self.reads[0][4]
         try:
             once = _is_most(self.once, self.size)
             data = self.folder.lend(self.file, self.offset, self.size, self.total, once)
             arrived = self._read_in_place() if data is None else self._cut(data)
             for read, (values, buffers) in zip(self.reads, arrived, strict=True):
-                run = read.run
-                objects.check(buffers, read.seal, run.first)
+                span, into, direct, seal, owner = read
+                run = span.run
+                objects.check(buffers, seal, run.first)
                 if run.tail and buffers[-1] != run.tail:
                     raise Damaged("has a damaged index")
-                if not read.direct:
-                    copy(read.into, np.moveaxis(values, 0, run.axis).reshape(run.shape)[run.source])
-                elif values is not read.into:
-                    objects.as_bytes(read.into).reshape(values.shape)[:] = values
+                if not direct:
+                    copy(into, np.moveaxis(values, 0, run.axis).reshape(run.shape)[run.source])
+                elif values is not into:
+                    into.reshape(-1).view(np.uint8).reshape(values.shape)[:] = values
+                if self.total is not None and not run.first:
+                    owner.check_metadata(span)
         except Damaged as fault:
-            raise read.fail(self.file, fault) from None
+            raise owner.damaged(self.file, fault) from None
 
     def _read_in_place(self) -> list[_Arrived]:
-        staged = (
-            r.into if r.direct else np.empty((r.run.length, *r.grid.chunk), r.grid.dtype)
-            for r in self.reads
-        )
-        arrived = [(x, _buffers(r.run, x)) for r, x in zip(self.reads, staged, strict=True)]
-        joined = [buffer for _, buffers in arrived for buffer in buffers]
+        arrived, joined = [], []
+        for span, into, direct, _, _ in self.reads:
+            run, grid = span.run, span.tile.grid
+            values = into if direct else np.empty((run.length, *grid.chunk), grid.dtype)
+            data = values.reshape(-1).view(np.uint8)
+            buffers: list[Any] = []
+            for chunk in (data,) if run.length == 1 else data.reshape(run.length, -1):
+                buffers += chunk, bytearray(objects.TRAILER)
+            if run.tail:
+                buffers.append(bytearray(len(run.tail)))
+            arrived.append((values, buffers))
+            joined += buffers
         self.folder.read_into(self.file, self.offset, joined, self.total)
         return arrived
 
-    def _cut(self, data: Array) -> Iterator[_Arrived]:
-        for grid, run, _, direct, _, _ in self.reads:
-            size = grid.chunk_bytes
-            stop = run.length * (size + objects.TRAILER)
-            rows = data[:stop].reshape(run.length, -1)
-            buffers = [part for row in rows for part in (row[:size], row[size:].data)]
-            tail, data = data[stop : stop + len(run.tail)], data[stop + len(run.tail) :]
-            values = rows[:, :size]
+    def _cut(self, data: Array) -> list[_Arrived]:
+        arrived, view, at = [], data.data, 0
+        for span, _, direct, _, _ in self.reads:
+            run, grid = span.run, span.tile.grid
+            size, stride = grid.chunk_bytes, grid.chunk_bytes + objects.TRAILER
+            stop = at + run.length * stride
+            buffers = []
+            for start in range(at, stop, stride):
+                buffers += view[start : start + size], view[start + size : start + stride]
+            if run.tail:
+                buffers.append(view[stop : at + span.size])
+            values = data[at:stop].reshape(run.length, -1)[:, :size]
             if not direct:
                 values = values.view(grid.dtype).reshape(run.length, *grid.chunk)
-            yield values, [*buffers, tail.data] if run.tail else buffers
+            arrived.append((values, buffers))
+            at += span.size
+        return arrived
 
 
 def _is_most(part: int, whole: int) -> bool:
     return 4 * part > 3 * whole
-
-
-def _buffers(run: Run, values: Array) -> list[Any]:
-    data = objects.as_bytes(values)
-    buffers: list[Any] = []
-    for chunk in (data,) if run.length == 1 else data.reshape(run.length, -1):
-        buffers += chunk, bytearray(objects.TRAILER)
-    return [*buffers, bytearray(len(run.tail))] if run.tail else buffers

@@ -2,10 +2,9 @@
 
 import json
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from functools import partial
-from math import prod
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,18 +16,21 @@ from ..arrays.source import Array, as_boxes, span_jobs
 from ..errors import CorruptError, Damaged
 from ..format import manifest as manifests
 from ..format import objects
-from ..format.form import Entry, Grid, Tile
+from ..format.form import Entry, Form, Tile
 from ..format.manifest import MANIFEST, MAX_BYTES, Manifest, excess_of
 from ..format.objects import index_name, pack_name, tile_json
-from ..sharding.box import Box, Shape, cells, flat_span, ravel, unravel
+from ..sharding.box import Box, Shape, flat_span
 from ..sharding.spec import Spec
 from ..tree import codec
 from ..tree.nodes import walk
 from ..tree.paths import shown
 from ..tree.values import Doc, dumps, from_base64
 from .commit import read_save_id
-from .fetch import Fetch, runs
+from .fetch import Fetch, Span, spans
 from .folder import Folder
+
+_FEW = 8  # spans, up to which those of a region are remembered
+_REMEMBERED = 1024
 
 
 class PackIndex:
@@ -77,6 +79,10 @@ class Stored:
             self.tree = codec.decode(manifest.tree, lambda doc: self.arrays[doc["number"]])
             self.metadata = codec.decode(manifest.metadata)
         self._paths: dict[str | None, str] = {}
+        self.spans: dict[tuple[int, Box], list[Span] | None] = {}  # by a form's id and a region
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"spans": {}}  # ids mean nothing in another process
 
     def _array(self, entry: Entry) -> LazyArray:
         if entry.key is not None:
@@ -110,11 +116,12 @@ class Stored:
     def check_metadata(self, name: str, expected: Doc) -> None:
         """Raise `Damaged` unless the `zarr.json` at `name` says what the manifest implies."""
         key, saved = f"{self.prefix}/{name}", dumps(expected)
-        with suppress(Damaged):  # the usual case takes one request and no parsing
-            found = bytearray(len(saved))
-            self.folder.read_into(key, 0, [found], len(saved))
+        try:  # the usual case takes one request and no parsing
+            self.folder.read_into(key, 0, [found := bytearray(len(saved))], len(saved))
             if found == saved:
                 return
+        except Damaged:
+            pass
         data = self.folder.read(key, 1 << 20)
         if data is None:
             raise Damaged("is missing")
@@ -153,7 +160,19 @@ class StoredArray(LazyArray):
     def read(self, box: Box, into: Array) -> None:
         run_jobs(self.jobs(box, into))
 
-    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterable[Job]:
+        """Layers repeat their shapes, so the way to a small region is worked out only once."""
+        form, known = self.entry.form, self.stored.spans
+        if flat != form.flat:
+            return self._jobs(region, into, flat)
+        found = known.get((id(form), region), ())
+        if found == ():
+            if len(known) >= _REMEMBERED:
+                known.clear()
+            found = known[id(form), region] = _few_spans(form, region)
+        return self._fetches(found, into) if found else self._jobs(region, into, flat)
+
+    def _jobs(self, region: Box, into: Array, flat: bool) -> Iterator[Job]:
         form = self.entry.form
         if flat == form.flat:
             for saved in form.touching(region):
@@ -190,61 +209,54 @@ class StoredArray(LazyArray):
         for corner in ((0,) * self.ndim, tuple(n - 1 for n in self.shape)):
             self.take(Box(corner, (1,) * self.ndim))
 
-    def _fail(self, file: str, fault: Damaged) -> CorruptError:
+    def damaged(self, file: str, fault: Damaged) -> CorruptError:
         return self.stored.damaged(self, file, fault)
 
     def tile_jobs(self, region: Box, tile: Tile, box: Box, into: Array) -> Iterator[Job]:
         """Jobs that read `box` of the Zarr array that stores `region`."""
+        for span in spans(self.entry.form, region, tile, box):
+            yield from self._fetches([span], into)
+
+    def _fetches(self, found: Iterable[Span], into: Array) -> list[Job]:
         stored, entry = self.stored, self.entry
-        witness = None if stored.index else _witness(str(entry.key), tile.grid)
-        for run in runs(tile.grid, box):
-            file = key = f"{entry.key}{tile.name}{run.name}"
+        jobs: list[Job] = []
+        for span in found:
+            file = key = f"{entry.key}{span.name}"
             start = None
             if stored.index:
-                file, start = self._find(stored.index, key, region, tile, run.cell)
-            seal, target = objects.seal(stored.manifest.id, key), into[run.target]
-            yield Fetch(
-                stored.folder,
-                f"{stored.prefix}/{file}",
-                start,
-                tile.grid,
-                run,
-                target,
-                seal,
-                self._fail,
-                self._once,
-            )
-            if run.cell == witness and not run.first:
-                yield Job(0, partial(self._check_metadata, region, tile), stored.folder.threads)
+                if not span.holders:
+                    raise self.damaged(MANIFEST, Damaged(f"names no writer for {span.region}"))
+                writer = span.holders[(entry.first + span.number) % len(span.holders)]
+                try:
+                    file, start = stored.index.find(key, writer)
+                except Damaged as fault:
+                    raise self.damaged(f"{stored.prefix}/{index_name(writer)}", fault) from None
+            seal, target = objects.seal(stored.manifest.id, key), into[span.run.target]
+            file = f"{stored.prefix}/{file}"
+            jobs.append(Fetch(stored.folder, file, start, span, target, seal, self, self._once))
+        return jobs
 
-    def _find(
-        self, index: PackIndex, key: str, region: Box, tile: Tile, cell: Any
-    ) -> tuple[str, int]:
-        holders, turn = self.entry.form.holders(region), self.entry.first
-        if len(holders) > 1 and any(cell):
-            span = tile.cells
-            turn += ravel(Box(cell, ()).within(span).offset, span.shape)
-        if not holders:
-            raise self._fail(MANIFEST, Damaged(f"names no writer for {region}"))
-        writer = holders[turn % len(holders)]
-        try:
-            return index.find(key, writer)
-        except Damaged as fault:
-            raise self._fail(f"{self.stored.prefix}/{index_name(writer)}", fault) from None
-
-    def _check_metadata(self, region: Box, tile: Tile) -> None:
-        stored, entry = self.stored, self.entry
-        for name, doc in tile_json(stored.manifest.id, str(entry.key), entry.form, region, tile):
+    def check_metadata(self, span: Span) -> None:
+        """The reader of one object checks its array's `zarr.json`: so each rank does its share."""
+        stored, entry, key = self.stored, self.entry, str(self.entry.key)
+        if span.objects > 1 and span.place != objects.seal("", key) % span.objects:
+            return
+        for name, doc in tile_json(stored.manifest.id, key, entry.form, span.region, span.tile):
             try:
                 stored.check_metadata(name, doc)
             except Damaged as fault:
-                raise self._fail(f"{stored.prefix}/{name}", fault) from None
+                raise self.damaged(f"{stored.prefix}/{name}", fault) from None
 
 
-def _witness(key: str, grid: Grid) -> Shape:
-    """The object whose reader checks the array's metadata: so one rank does, and each its share."""
-    counts = cells(Box.whole(grid.shape), grid.object).shape
-    return unravel(objects.seal("", key) % prod(counts), counts)
+def _few_spans(form: Form, box: Box) -> list[Span] | None:
+    """The spans of `box`, if it lies in one saved region of plain values and has only a few."""
+    region, *others = islice(form.touching(box), 2)
+    tile, *more = form.tiles(region)
+    if others or more:
+        return None
+    inner = box.within(region) if form.pieces else box
+    found = list(islice(spans(form, region, tile, inner), _FEW + 1))
+    return found if len(found) <= _FEW else None
 
 
 class _TileArray(LazyArray):

@@ -117,6 +117,11 @@ def write_jobs(
         folder.write(f"{prefix}/{file.name}", out if file.size >= _LARGE else out.tobytes())
         if spare is not None:
             spares.append(spare)
+        _, entry, stored = share.writes[file.writes.start]
+        if share.layout == "directory" and not any(stored.cell):
+            key = str(entry.key)
+            for name, doc in tile_json(save_id, key, entry.form, stored.region, stored.tile):
+                folder.write(f"{prefix}/{name}", dumps(doc))
 
     def small(name: str, data: bytes) -> Job:
         return Job(len(data), partial(folder.write, f"{prefix}/{name}", data), folder.threads)
@@ -126,11 +131,5 @@ def write_jobs(
         yield small(f"{group}/{ZARR_JSON}".lstrip("/"), dumps(doc))
     for file in share.files:
         yield Job(2 * file.size, partial(write_file, file), folder.threads)
-        _, entry, stored = share.writes[file.writes.start]
-        if share.layout == "directory" and not any(stored.cell):
-            for name, doc in tile_json(
-                save_id, str(entry.key), entry.form, stored.region, stored.tile
-            ):
-                yield small(name, dumps(doc))
     if share.index:
         yield small(*share.index)

@@ -17,6 +17,7 @@ import numpy as np
 from ..sharding.spec import ML_DTYPES, as_dtype
 
 Doc = Any  # a JSON value
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 class Unstorable(Exception):
@@ -24,7 +25,7 @@ class Unstorable(Exception):
 
 
 def dumps(doc: Doc) -> bytes:
-    return json.dumps(doc, separators=(",", ":"), allow_nan=False).encode()
+    return _ENCODER.encode(doc).encode()
 
 
 def to_base64(data: bytes | bytearray) -> str:

@@ -16,10 +16,10 @@ from tests.s3 import unavailable
 JOB = """
 import os, sys
 import numpy as np, torch.distributed as dist, statetree as st
-from statetree.store import durable
+from statetree.storage import disk
 from tests.storage.samples import LAYOUTS, share
 
-durable.MANY = int(sys.argv[2])
+disk.MANY = int(sys.argv[2])
 rank = int(os.fork() == 0)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}.ranks", rank=rank, world_size=2)
 tree = share(0, rank, 2) | {"large": np.ones(1 << 18)}

@@ -189,6 +189,23 @@ def walk(
         yield from walk(child, stop, (*path, key), above)
 
 
+def transform(
+    tree: Any,
+    fn: Callable[[Path, Any], Any],
+    stop: Callable[[Any], bool] | None = None,
+    path: Path = (),
+    above: tuple[int, ...] = (),
+) -> Any:
+    """A tree like `tree`, with `fn(path, leaf)` in place of each leaf that `walk` would yield."""
+    tree = unwrap(tree)
+    below = None if stop and stop(tree) else children(tree)
+    if below is None:
+        return fn(path, tree)
+    above = descend(tree, path, above)
+    new = {key: transform(child, fn, stop, (*path, key), above) for key, child in below.items()}
+    return rebuild(tree, new)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Branch:
     """How a structure records a node that optree would not take apart as `children` does."""

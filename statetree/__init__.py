@@ -16,10 +16,11 @@ from .sharding.spec import Shard, Spec
 from .tree.states import ModelState, OptimizerState
 
 if TYPE_CHECKING:
+    from .arrays.lazy import LazyArray
     from .live.capture import capture
     from .live.rng import RNG
     from .restoring.export import export
-    from .restoring.open import open
+    from .restoring.open import Checkpoint, abstract, open
     from .restoring.restore import load, restore
     from .restoring.verify import verify
     from .run.run import Run
@@ -34,8 +35,10 @@ __version__ = "0.1.0"
 __all__ = [
     "RNG",
     "BoxSharding",
+    "Checkpoint",
     "CorruptError",
     "FlatSharding",
+    "LazyArray",
     "Mesh",
     "MismatchError",
     "ModelState",
@@ -47,6 +50,7 @@ __all__ = [
     "Shard",
     "Spec",
     "StateTreeError",
+    "abstract",
     "capture",
     "diff",
     "export",
@@ -64,8 +68,11 @@ __all__ = [
 
 # Imported on first use, to keep `import statetree` quick.
 _LAZY = {
+    "Checkpoint": "restoring.open",
+    "LazyArray": "arrays.lazy",
     "RNG": "live.rng",
     "Run": "run.run",
+    "abstract": "restoring.open",
     "capture": "live.capture",
     "diff": "view.diff",
     "export": "restoring.export",

@@ -20,16 +20,15 @@ from .run.steps import Step, survey
 from .saving.save import save
 from .sharding.spec import DType, as_dtype, dtype_name, is_float
 from .storage.folder import locate
-from .tree.functions import require_used
 from .tree.nodes import unwrap, walk
 from .tree.outline import describe, outline, printable, sharding_text
-from .tree.paths import Selection, text
+from .tree.paths import text
 from .tree.states import ModelState
-from .view.shell import complain, say, say_json, say_table
-from .view.stats import leaves
+from .view.shell import print_error, print_json, print_lines, print_table
+from .view.stats import COLUMNS, select_leaves
 from .view.table import Table
 
-FINE, FAULTY, MISUSE = 0, 1, 2
+EXIT_OK, EXIT_FAILED, EXIT_USAGE = 0, 1, 2
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,7 +85,7 @@ def _start(
     The exit status is 0 for fine, 1 for differs or damaged, and 2 for misuse.
     """
     if version:
-        say([f"statetree {__version__}"])
+        print_lines([f"statetree {__version__}"])
         raise typer.Exit()
     if context.invoked_subcommand is None:
         raise ValueError("Name a command: ls, show, stats, diff, verify or convert; or --help.")
@@ -103,20 +102,22 @@ def ls(
     csv: Csv = False,
 ) -> None:
     """List a checkpoint's leaves, or a run's steps. No array is read."""
-    only = _joined(globs, only)
+    only = _all_globs(globs, only)
     if step is None and not (only or skip) and (steps := _steps(path)):
         rows = [_step_row(found) for found in sorted(steps, key=lambda found: found.number)]
-        say_table(Table(("step", "state", "time", "metric"), rows), json, csv)
+        print_table(Table(("step", "state", "time", "metric"), rows), json, csv)
         return
-    rows = [_leaf_row(name, leaf) for name, leaf in _chosen(_open(path, step), only, skip)]
+    rows = [_leaf_row(name, leaf) for name, leaf in _named_leaves(_open(path, step), only, skip)]
     if json or csv:
-        say_table(Table(("path", "dtype", "shape", "bytes", "sharding", "value"), rows), json, csv)
+        print_table(
+            Table(("path", "dtype", "shape", "bytes", "sharding", "value"), rows), json, csv
+        )
         return
     for row in rows:
         is_array = row["dtype"] is not None
         row["size"] = size_text(row["bytes"]) if is_array else None
         row["leaf"] = f"{row['dtype']}{list(row['shape'])}" if is_array else describe(row["value"])
-    say_table(Table(("path", "leaf", "size", "sharding"), rows), False, False)
+    print_table(Table(("path", "leaf", "size", "sharding"), rows), False, False)
 
 
 @_command("show run/100", "show run/100 optim/param_groups", "show run/100 '*wte*' --index 0:3,:4")
@@ -130,18 +131,19 @@ def show(
     json: Json = False,
 ) -> None:
     """Show a checkpoint as a tree. Name one array, or give --index, to see values."""
-    checkpoint, only = _open(path, step), _joined(globs, only)
-    chosen = _chosen(checkpoint, only, skip)
+    checkpoint, only = _open(path, step), _all_globs(globs, only)
+    chosen = _named_leaves(checkpoint, only, skip)
     is_one_array = bool(only) and len(chosen) == 1 and isinstance(chosen[0][1], LazyArray)
     if index is not None or is_one_array:
         _show_values([pair for pair in chosen if isinstance(pair[1], LazyArray)], index, json)
     elif json:
         rows = [_leaf_row(name, leaf) for name, leaf in chosen]
-        say_json({"path": checkpoint.path, "metadata": checkpoint.metadata, "leaves": rows})
+        print_json({"path": checkpoint.path, "metadata": checkpoint.metadata, "leaves": rows})
     else:
         part = tree.select(checkpoint, only, skip=skip) if only or skip else checkpoint
-        shown = Checkpoint(unwrap(part), checkpoint.path, checkpoint.metadata)
-        say(outline(shown, most=None).splitlines(), heading=True)
+        print_lines(
+            outline(checkpoint.with_tree(unwrap(part)), most=None).splitlines(), heading=True
+        )
 
 
 @_command("stats run/100", "stats run/100 'model/*' --sort update", "stats run --step 100 --csv")
@@ -156,12 +158,12 @@ def stats(
     csv: Csv = False,
 ) -> None:
     """Print statistics of each array: its range, mean, norm, NaNs, and Adam's update."""
-    from .view.stats import COLUMNS, stats
+    from .view.stats import stats
 
     if sort is not None:
         Table(COLUMNS, []).sort(sort)  # a mistyped column should not cost a pass over the data
-    table = stats(_open(path, step), _joined(globs, only), skip=skip)
-    say_table(table if sort is None else table.sort(sort), json, csv)
+    table = stats(_open(path, step), _all_globs(globs, only), skip=skip)
+    print_table(table if sort is None else table.sort(sort), json, csv)
 
 
 @_command(
@@ -190,9 +192,9 @@ def diff(
         sides = _open(a, steps[-2]), _open(a, steps[-1])
     else:
         sides = _open(a, None), _open(b, None)
-    found = diff(*sides, _joined(globs, only), skip=skip, rtol=rtol, atol=atol)
-    say_table(found, json, csv)
-    raise typer.Exit(FAULTY if found else FINE)
+    found = diff(*sides, _all_globs(globs, only), skip=skip, rtol=rtol, atol=atol)
+    print_table(found, json, csv)
+    raise typer.Exit(EXIT_FAILED if found else EXIT_OK)
 
 
 @_command("verify run/100", "verify s3://bucket/run --json")
@@ -202,15 +204,15 @@ def verify(path: Source, step: AtStep = None, json: Json = False) -> None:
         _require_step(path, step)
     steps = [s for s in _steps(path) if s.state != "unfinished" and step in (None, s.number)]
     results = []
-    for where, fault in [(_at(path, s.number), s.fault) for s in steps] or [(path, "")]:
-        results.append(result := _verified(where, fault))
+    for where, fault in [(_step_path(path, s.number), s.fault) for s in steps] or [(path, "")]:
+        results.append(result := _verify_one(where, fault))
         if not json:
             lines = result["error"].splitlines() if result["error"] else [f"{where} is sound."]
             unlisted = [f"  {leaf}" for leaf in result["damaged"] if leaf not in result["error"]]
-            say(map(printable, lines + unlisted))
+            print_lines(map(printable, lines + unlisted))
     if json:
-        say_json(results)
-    raise typer.Exit(FINE if all(result["ok"] for result in results) else FAULTY)
+        print_json(results)
+    raise typer.Exit(EXIT_OK if all(result["ok"] for result in results) else EXIT_FAILED)
 
 
 @_command(
@@ -242,11 +244,15 @@ def convert(
         raise ValueError(f"--layout is for statetree's own format, not for {to}.")
     checkpoint = _open(sources[0], step) if len(sources) == 1 else open(sources)
     part = tree.select(checkpoint, only or None, skip=skip) if only or skip else checkpoint
-    is_narrow = dtype is not None and dtype_name(_float(dtype)).startswith(("float16", "float8"))
+    is_narrow = dtype is not None and dtype_name(_parse_float_dtype(dtype)).startswith(
+        ("float16", "float8")
+    )
     if is_narrow and to is not Format.safetensors and _has_moments(part):
-        complain("warning", f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
+        print_error(
+            "warning", f"{dtype} rounds Adam's small moments to 0: do not resume from this."
+        )
     if to is Format.statetree:
-        part = part if dtype is None else _cast(part, _float(dtype))
+        part = part if dtype is None else _cast(part, _parse_float_dtype(dtype))
         save(
             part,
             destination,
@@ -260,22 +266,22 @@ def convert(
         options: dict[str, Any] = {"max_shard_size": max_shard_size, "overwrite": overwrite}
         export(part, destination, to.value, dtype=dtype, **options)
     if json:
-        say_json({"source": checkpoint.path, "destination": destination, "format": to.value})
+        print_json({"source": checkpoint.path, "destination": destination, "format": to.value})
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. An error is one line, with no traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: complain("warning", message)
+        warnings.showwarning = lambda message, *_: print_error("warning", message)
         try:
-            return app(arguments, prog_name="statetree", standalone_mode=False) or FINE
+            return app(arguments, prog_name="statetree", standalone_mode=False) or EXIT_OK
         except KeyboardInterrupt:
             return 130
         except Exception as error:
             if os.environ.get("STATETREE_TRACEBACK"):
                 raise
-            complain("error", _message(error))
-            return FAULTY if isinstance(error, CorruptError) else MISUSE
+            print_error("error", _message(error))
+            return EXIT_FAILED if isinstance(error, CorruptError) else EXIT_USAGE
 
 
 def _message(error: Exception) -> str:
@@ -286,7 +292,7 @@ def _message(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _joined(globs: list[str] | None, only: list[str] | None) -> list[str] | None:
+def _all_globs(globs: list[str] | None, only: list[str] | None) -> list[str] | None:
     return [*(globs or ()), *(only or ())] or None
 
 
@@ -299,7 +305,7 @@ def _steps(path: str) -> list[Step]:
         return []
 
 
-def _at(path: str, step: int) -> str:
+def _step_path(path: str, step: int) -> str:
     return f"{path.rstrip('/')}/{step}"
 
 
@@ -307,11 +313,11 @@ def _open(path: str, step: int | None) -> Checkpoint:
     """The checkpoint at `path`; of a run, that of `step` or the newest."""
     if step is not None:
         _require_step(path, step)
-        return open(_at(path, step))
+        return open(_step_path(path, step))
     steps = [found for found in _steps(path) if found.state != "unfinished"]
     for damaged in (found for found in steps[:-1] if found.state == "damaged"):
-        complain("warning", f"Step {damaged.number} is passed over. {damaged.fault}")
-    return open(_at(path, steps[-1].number) if steps else path)
+        print_error("warning", f"Step {damaged.number} is passed over. {damaged.fault}")
+    return open(_step_path(path, steps[-1].number) if steps else path)
 
 
 def _require_step(path: str, step: int) -> None:
@@ -321,11 +327,10 @@ def _require_step(path: str, step: int) -> None:
         raise FileNotFoundError(f"{path} has no step {step}: {has}.")
 
 
-def _chosen(source: Any, only: list[str] | None, skip: list[str] | None) -> list[tuple[str, Any]]:
-    selection = Selection(only, skip)
-    chosen = [(text(path), leaf) for path, leaf in leaves(source) if path in selection]
-    require_used(selection)
-    return chosen
+def _named_leaves(
+    source: Any, only: list[str] | None, skip: list[str] | None
+) -> list[tuple[str, Any]]:
+    return [(text(path), leaf) for path, leaf in select_leaves(source, only, skip)]
 
 
 def _step_row(step: Step) -> dict[str, Any]:
@@ -350,20 +355,20 @@ def _show_values(arrays: list[tuple[str, LazyArray]], index: str | None, as_json
         key = index or "..."
         if index is None and leaf.size > 1 << 20:
             key = ",".join(f":{min(n, 4)}" for n in leaf.shape)
-            complain("warning", f"Only [{key}] of {path} is shown; --index picks another part.")
+            print_error("warning", f"Only [{key}] of {path} is shown; --index picks another part.")
         try:
-            values = np.asarray(leaf[_index(key)])
+            values = np.asarray(leaf[_parse_index(key)])
         except IndexError as error:
             raise ValueError(f"{path} is {leaf.spec}: {error}.") from None
         rows.append(_leaf_row(path, leaf) | {"value": values})
         if not as_json:
             title = printable(f"{path}  {leaf.spec}" + f"  [{key}]" * (key != "..."))
-            say([title, *str(values).splitlines()], heading=True)
+            print_lines([title, *str(values).splitlines()], heading=True)
     if as_json:
-        say_json(rows)
+        print_json(rows)
 
 
-def _index(written: str) -> tuple[Any, ...]:
+def _parse_index(written: str) -> tuple[Any, ...]:
     """An index as it is written between NumPy's brackets: integers, slices and `...`."""
 
     def item(part: str) -> Any:
@@ -377,7 +382,7 @@ def _index(written: str) -> tuple[Any, ...]:
         raise ValueError(f"--index is such as 0:3,::2 or -1, got {written!r}.") from None
 
 
-def _verified(path: str, fault: str) -> dict[str, Any]:
+def _verify_one(path: str, fault: str) -> dict[str, Any]:
     from .restoring.verify import verify
 
     try:
@@ -389,7 +394,7 @@ def _verified(path: str, fault: str) -> dict[str, Any]:
     return {"path": path, "ok": True, "damaged": [], "error": None}
 
 
-def _float(name: str) -> DType:
+def _parse_float_dtype(name: str) -> DType:
     try:
         dtype = as_dtype(name)
     except TypeError:

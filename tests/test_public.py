@@ -5,6 +5,7 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import typer.main
 
 import statetree as st
@@ -23,7 +24,8 @@ MEMBERS = {
 
 
 def line(name, obj):
-    if isinstance(obj, property) or name.endswith("Strategy"):  # those take Lightning's arguments
+    # Strategies take Lightning's arguments, and only `open` makes checkpoints and lazy arrays.
+    if isinstance(obj, property) or name.endswith(("Strategy", "Checkpoint", "LazyArray")):
         return name
     try:
         found = inspect.signature(obj)
@@ -50,8 +52,15 @@ def test_the_public_surface_is_the_released_one():
     assert list(surface()) == pinned
 
 
-def test_there_are_at_most_30_names_and_the_reference_has_them_all():
-    assert len(st.__all__) <= 30
+def test_there_are_at_most_31_names_and_the_reference_has_them_all():
+    assert len(st.__all__) <= 31
     page = (Path(__file__).parent.parent / "docs/api.md").read_text().splitlines()
     names = [f"statetree.{name}" for name in st.__all__] + [f"bridges.{name}" for name in BRIDGES]
     assert [name for name in names if f"::: {name}" not in page] == []
+
+
+def test_an_editor_completes_an_opened_checkpoint():
+    jedi = pytest.importorskip("jedi")
+    project = jedi.Project(Path(st.__file__).parent.parent)
+    script = jedi.Script("import statetree as st\nst.open('p').", project=project)
+    assert {"metadata", "path", "zarr", "keys"} <= {found.name for found in script.complete()}

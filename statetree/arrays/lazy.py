@@ -8,7 +8,7 @@ import threading
 import uuid
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 LARGE = indexing.LARGE
 KEPT = 64 << 20  # bytes of computed leaves that one call of a tree function holds on to
 
+_Fingerprint = tuple[Shape, DType, int]
+
 _deferring = ContextVar("deferring", default=False)
 
 # NumPy's methods that a lazy leaf offers too. They read the whole array.
@@ -42,7 +44,11 @@ _METHODS = frozenset(
 
 
 class LazyArray(Source, NDArrayOperatorsMixin):
-    """An array that is read only when indexed. Any NumPy index works, and gives NumPy values."""
+    """An array of an opened checkpoint. It is read only when indexed, and only in that part.
+
+    Any NumPy index works, and gives NumPy values: `leaf[:2, 0]`, or `leaf[...]` for all of it.
+    `shape`, `dtype` and `spec` read nothing. The class is public for annotations and `isinstance`.
+    """
 
     __slots__ = ()
     __hash__ = object.__hash__
@@ -194,8 +200,8 @@ class _Sliced(LazyArray):
     def __init__(self, source: LazyArray, key: Any) -> None:
         self._source, self.kind = source, source.kind
         self._picks, rest = indexing.split(key, source.shape)
-        hollow = np.broadcast_to(np.empty((), []), tuple(map(len, self._picks)))
-        self.spec = Spec(np.shape(hollow[rest]), source.dtype)
+        empty = np.broadcast_to(np.empty((), []), tuple(map(len, self._picks)))
+        self.spec = Spec(np.shape(empty[rest]), source.dtype)
         free = [slice(None)] * (source.ndim - sum(isinstance(i, int | slice) for i in rest))
         at = rest.index(...) if ... in rest else len(rest)
         self._items = [*rest[:at], *free, *rest[at + 1 :]]
@@ -220,11 +226,11 @@ class _Joined(LazyArray):
         arrays = [x if isinstance(x, LazyArray) else _inline(x) for x in parts]
         axis = normalize_axis_index(axis, arrays[0].ndim)
         # NumPy itself judges the shapes and finds the dtype, on arrays that take no memory.
-        hollow = [
+        empty = [
             np.empty([0 if a == axis else n for a, n in enumerate(x.shape)], x.dtype)
             for x in arrays
         ]
-        joined = np.concatenate(hollow, axis)
+        joined = np.concatenate(empty, axis)
         offset, self._parts = [0] * joined.ndim, []
         for array in arrays:
             self._parts.append((Box(tuple(offset), array.shape), array))
@@ -259,7 +265,7 @@ class _Mapper:
     def __init__(self) -> None:
         self._kept = 0
         self._repeats: bool | None = None  # whether the function gives the same values again
-        self._recent: OrderedDict[Any, Array] = OrderedDict()
+        self._recent: OrderedDict[Callable[[], Array], Array] = OrderedDict()
         self._computing = threading.RLock()
 
     def __call__(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
@@ -278,7 +284,7 @@ class _Mapper:
         self._kept += result.nbytes
         return _inline(result, _kind(leaves))
 
-    def _again(self, compute: Callable[[], Array], expected: Any) -> Array:
+    def _again(self, compute: Callable[[], Array], expected: _Fingerprint) -> Array:
         with self._computing:
             if compute not in self._recent:
                 if len(self._recent) > 1:  # a thread may still be at the end of the last leaf
@@ -327,7 +333,7 @@ def _is_slicing(key: Any) -> bool:
     ) and any(item is not ... and item != slice(None) for item in items)
 
 
-def _loaded(operands: Any) -> list[Any]:
+def _loaded(operands: Iterable[Any]) -> list[Any]:
     return [np.asarray(x) if isinstance(x, LazyArray) else x for x in operands]
 
 
@@ -353,7 +359,7 @@ def _cast(dtype: DType, values: Array) -> Array:
     return result
 
 
-def _fingerprint(values: Any) -> tuple[Any, ...]:
+def _fingerprint(values: Array) -> _Fingerprint:
     values = np.asarray(values)
     data: Any = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     return values.shape, values.dtype, crc32c(data)

@@ -7,8 +7,10 @@ import numpy as np
 
 from .. import late
 from ..sharding.ranks import PerRank
+from ..tree.pytrees import register_node
 
 
+@register_node
 class RNG(PerRank):
     """Python's, NumPy's and torch's global generators. Each rank gets its own back.
 

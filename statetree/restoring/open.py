@@ -1,26 +1,45 @@
-"""`open`: a checkpoint as a lazy, read-only tree."""
+"""`open` and `abstract`: a checkpoint as a lazy, read-only tree, or as a tree of specs."""
 
 import os
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import late
+from ..arrays.kinds import kind_of
+from ..arrays.local import as_source, identity, is_array, local
 from ..format import manifest
 from ..format.manifest import MANIFEST
 from ..live.capture import Scope, capture
+from ..live.registry import CLASSES
+from ..sharding.spec import Spec
 from ..storage import commit
 from ..storage.commit import read_manifest
 from ..storage.folder import Folder, PathLike, locate
 from ..storage.reader import Stored
-from ..tree.nodes import Root, children, walk
+from ..tree.codec import ungroup
+from ..tree.nodes import Children, Root, children, fold, rebuild, walk
 from ..tree.opaque import Opaque
 from ..tree.outline import outline
+from ..tree.paths import Path
+from ..tree.pytrees import register_node
 from ..tree.states import Group
 
+if TYPE_CHECKING:
+    import zarr
 
+
+@register_node
 class Checkpoint(Root, Mapping[Any, Any]):
-    """A saved tree whose arrays are read only when indexed. It is indexed as the tree was."""
+    """What `open` gives: a saved tree whose arrays are `LazyArray`s. It is indexed as the tree was.
+
+    It is a pytree node to `torch.utils._pytree`, optree and `jax.tree`. The class is public for
+    annotations and `isinstance`, and its constructor is not.
+
+    Attributes:
+        path: Where it was opened from.
+        metadata: What `save` was given as `metadata=`. Neither is part of the tree's structure.
+    """
 
     def __init__(
         self,
@@ -33,7 +52,10 @@ class Checkpoint(Root, Mapping[Any, Any]):
         self.tree = Group(tree) if type(tree) is dict else tree
         self.path, self.metadata, self._stored, self._format = path, metadata, stored, format
 
-    # IPython completes `ckpt["a"]["` only through a __getitem__ that it knows; see `State`.
+    def with_tree(self, tree: Any) -> Self:
+        return type(self)(tree, self.path, self.metadata, format=self._format)
+
+    # IPython completes `ckpt["a"]["` only through a __getitem__ that it knows to be harmless.
     __getitem__: Callable[..., Any] = UserDict.__getitem__
     data = ()  # so that every key goes to __missing__
 
@@ -55,9 +77,9 @@ class Checkpoint(Root, Mapping[Any, Any]):
             raise AttributeError(name)
         return getattr(self.tree, name)
 
-    def zarr(self) -> Any:
+    def zarr(self) -> "zarr.Group":
         """A read-only zarr group of whole arrays, whatever the layout."""
-        return late.module("view.zarr_view").group(self.tree)
+        return late.module("view.zarr_view").group(self.tree)  # type: ignore[no-any-return]
 
     def _ipython_key_completions_(self) -> list[Any]:
         return list(self)
@@ -110,9 +132,37 @@ def resolve(source: Any, target: Any = None) -> Any:
     if not any(isinstance(leaf, Opaque) for _, leaf in walk(source)):
         return source
     named = late.module("bridges.formats").name_parts(source, target, Scope(target).live)
-    return (
-        Checkpoint(named, source.path, source.metadata, None, source._format) if is_open else named
-    )
+    return source.with_tree(named) if is_open else named
+
+
+def abstract(source: Any) -> Any:
+    """The tree of `source` with a `Spec` in place of each array, to inspect or to pass as `like=`.
+
+    No array is read. Tied arrays share one `Spec` object, and no others do. An array that is
+    sharded over this run's ranks keeps its sharding, so `load` gives this rank's `Shard` of it. A
+    saved array has none, whichever ranks saved it.
+
+    Args:
+        source: A path, an opened checkpoint, or any tree. Live objects are captured.
+
+    >>> import numpy as np
+    >>> abstract({"w": np.ones((2, 3), "float32"), "step": 7})
+    {'w': Spec(float32[2, 3]), 'step': 7}
+    """
+    specs: dict[Hashable, Spec] = {}
+
+    def on_leaf(path: Path, leaf: Any) -> Any:
+        if not is_array(leaf):
+            return leaf
+        spec, kind = as_source(leaf, path).spec, kind_of(local(leaf))
+        sharding = spec.sharding if kind and (kind.over_ranks or local(leaf) is not leaf) else None
+        # A new object, since alike arrays may share theirs, which would look like a tie.
+        return specs.setdefault(identity(leaf), Spec(spec.shape, spec.dtype, sharding))
+
+    def on_node(_: Path, node: Any, new: Children) -> Any:
+        return ungroup(node, new, CLASSES) if isinstance(node, Group) else rebuild(node, new)
+
+    return fold(resolve(source), on_leaf, on_node)
 
 
 def _lists_files(source: Any) -> bool:

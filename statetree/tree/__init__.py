@@ -3,12 +3,31 @@
 from .functions import (
     at,
     combine,
+    flatten,
     glob,
+    leaves,
     map,
     map_with_path,
+    merge,
     partition,
+    reduce,
     rename,
     select,
+    unflatten,
 )
 
-__all__ = ["at", "combine", "glob", "map", "map_with_path", "partition", "rename", "select"]
+__all__ = [
+    "at",
+    "combine",
+    "flatten",
+    "glob",
+    "leaves",
+    "map",
+    "map_with_path",
+    "merge",
+    "partition",
+    "reduce",
+    "rename",
+    "select",
+    "unflatten",
+]

@@ -1,48 +1,77 @@
 """The tree functions. As in JAX, `None` is a hole: it keeps its place and is never mapped."""
 
+import functools
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+import optree
 
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard
 from .names import (
     drop_orphans,
     follow_casts,
-    is_optimizer,
-    links,
+    in_parameter_dtype,
+    pair_parameters,
     rekey,
     rename_parameters,
 )
-from .nodes import Children, children, descend, is_keyed, rebuild, unwrap, walk
+from .nodes import (
+    OWN_NAMESPACE,
+    Children,
+    Opened,
+    Structure,
+    children,
+    fold,
+    is_foreign,
+    is_keyed,
+    is_stateful,
+    rebuild,
+    unwrap,
+    walk,
+)
 from .paths import Globs, Path, Selection, shown, text
+from .pytrees import Skeleton
+from .states import Group, ModelState, OptimizerState, State
 
 _UNSET: Any = object()
 
 
-def _zip(fn: Callable[..., Any], trees: list[Any], path: Path = (), above: Any = ()) -> Any:
+def _rebuild_edited(_: Path, node: Any, new: Children) -> Any:
+    return follow_casts(rebuild(node, new), in_parameter_dtype(node))
+
+
+def _is_per_rank(node: Any) -> bool:
+    return isinstance(node, ByRank | PerRank)
+
+
+def _zip(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """Rebuild the first tree with `fn(path, *leaves)` for each leaf, holes included."""
-    first, *rest = (unwrap(tree) for tree in trees)
-    below = children(first)
-    if below is None:
-        return fn(path, first, *rest)
-    others = [children(tree) for tree in rest]
-    for tree, other in zip(rest, others, strict=True):
-        if other is None or other.keys() != below.keys():
-            keys = ["a leaf"] if other is None else sorted(repr(k) for k in other.keys() ^ below)
-            odd = ", ".join(keys[:10]) + ", ..." * (len(keys) > 10)
-            raise ValueError(f"The trees differ in structure at {shown(path)}: only one has {odd}.")
-        if isinstance(first, ByRank) and first.which != getattr(tree, "which", first.which):
-            raise ValueError(f"The trees differ at {shown(path)} in which ranks share a value.")
-    above = descend(first, path, above)
-    new = {
-        key: _zip(fn, [child, *(other[key] for other in others if other)], (*path, key), above)
-        for key, child in below.items()
-    }
-    return follow_casts(first, rebuild(first, new))
+    pending: dict[Path, list[Any]] = {(): [unwrap(other) for other in rest]}
+
+    def expand(path: Path, node: Any) -> Children | None:
+        below = children(node)
+        for other in pending.pop(path, ()) if below is not None else ():
+            for key, child in _matching_children(node, below or {}, other, path).items():
+                pending.setdefault((*path, key), []).append(unwrap(child))
+        return below
+
+    return fold(tree, lambda path, x: fn(path, x, *pending.pop(path, ())), _rebuild_edited, expand)
+
+
+def _matching_children(node: Any, below: Children, other: Any, path: Path) -> Children:
+    """The children of `other`, which must have the keys that `node` has `below` it."""
+    found = children(other)
+    if found is None or found.keys() != below.keys():
+        keys = ["a leaf"] if found is None else sorted(repr(k) for k in found.keys() ^ below)
+        odd = ", ".join(keys[:10]) + ", ..." * (len(keys) > 10)
+        raise ValueError(f"The trees differ in structure at {shown(path)}: only one has {odd}.")
+    if isinstance(node, ByRank) and node.which != getattr(other, "which", node.which):
+        raise ValueError(f"The trees differ at {shown(path)} in which ranks share a value.")
+    return found
 
 
 class _Applier:
@@ -50,7 +79,7 @@ class _Applier:
 
     def __init__(self) -> None:
         self._tied: dict[tuple[int, ...], tuple[Any, Any]] = {}
-        self._mapper: Any = None
+        self._mapper: Callable[..., Any] | None = None
 
     def __call__(self, fn: Callable[..., Any], leaves: tuple[Any, ...]) -> Any:
         first, data = leaves[0], [x.data if isinstance(x, Shard) else x for x in leaves]
@@ -88,7 +117,7 @@ def map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     {'x': 11, 'y': [22, None]}
     """
     apply = _Applier()
-    return _zip(lambda _, *xs: None if xs[0] is None else apply.once(fn, xs), [tree, *rest])
+    return _zip(lambda _, *xs: None if xs[0] is None else apply.once(fn, xs), tree, *rest)
 
 
 def map_with_path(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
@@ -102,7 +131,102 @@ def map_with_path(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     def leaf(path: Path, *leaves: Any) -> Any:
         return None if leaves[0] is None else apply(partial(fn, text(path)), leaves)
 
-    return _zip(leaf, [tree, *rest])
+    return _zip(leaf, tree, *rest)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves that `map` visits, in the tree's own order. A tied array comes under each name.
+
+    >>> leaves({"b": 1, "a": [2, None]})
+    [1, 2]
+    """
+    return [leaf for _, leaf in walk(tree) if leaf is not None]
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The `leaves` of `tree`, and its structure: an `optree.PyTreeSpec` that holds none of them.
+
+    >>> values, structure = flatten({"b": 1, "a": [2, None]})
+    >>> values, structure.num_leaves
+    ([1, 2], 2)
+    """
+
+    def opened(_: Path, node: Any, new: Children) -> Any:
+        return Opened(Skeleton(node, tuple(new)), new) if is_foreign(node) else rebuild(node, new)
+
+    prepared = fold(tree, lambda _, leaf: leaf, opened)
+    return optree.tree_flatten(
+        prepared, lambda node: node is not None and is_foreign(node), namespace=OWN_NAMESPACE
+    )
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """Undo `flatten`: a tree of that `structure`, with one of `leaves` for each that it had.
+
+    >>> unflatten(flatten({"b": 1, "a": [2, None]})[1], "xy")
+    {'b': 'x', 'a': ['y', None]}
+    """
+    return structure.unflatten(leaves)
+
+
+def reduce(fn: Callable[[Any, Any], Any], tree: Any, initializer: Any = _UNSET) -> Any:
+    """Call `fn(result, leaf)` on each of the `leaves`, starting from `initializer` or the first.
+
+    >>> reduce(lambda count, x: count + x.size, {"w": np.ones((2, 3)), "b": np.ones(2)}, 0)
+    8
+    """
+    return functools.reduce(fn, leaves(tree), *(() if initializer is _UNSET else (initializer,)))
+
+
+def merge(*trees: Any) -> Any:
+    """Merge the mappings of `trees` at every depth. At one path, the later leaf wins.
+
+    A list, or any other node that is no mapping, is taken whole. `None` is a hole, and replaces
+    nothing. A model's or an optimizer's state keeps its type, and the facts about each entry.
+
+    >>> merge({"model": {"w": 1, "b": 2}, "step": 3}, {"model": {"b": 20, "lora": 40}})
+    {'model': {'w': 1, 'b': 20, 'lora': 40}, 'step': 3}
+    """
+
+    # Each node of this walk is the list of what the trees hold at one path.
+    def expand(_: Path, nodes: list[Any]) -> Children | None:
+        below: Children = {}
+        for mapping in (mappings := _last_mappings(nodes)):
+            for key, child in mapping.items():
+                below.setdefault(key, []).append(unwrap(child))
+        return below if mappings else None
+
+    def last(_: Path, nodes: list[Any]) -> Any:
+        return next((node for node in reversed(nodes) if node is not None), None)
+
+    return fold([unwrap(tree) for tree in trees or [{}]], last, _merge_nodes, expand)
+
+
+def _last_mappings(nodes: list[Any]) -> list[Mapping[Any, Any]]:
+    """The mappings that no later leaf replaces."""
+    found: list[Mapping[Any, Any]] = []
+    for node in nodes:
+        if node is not None:
+            is_mapping = isinstance(node, Mapping) and not is_stateful(node)
+            found = [*found, node] if is_mapping else []
+    return found
+
+
+def _merge_nodes(_: Path, nodes: list[Any], new: Children) -> Any:
+    mappings: list[Any] = _last_mappings(nodes)
+    # The type is that of the first mapping among those that know most about themselves.
+    base = max(mappings, key=lambda m: isinstance(m, State) * (1 if type(m) is Group else 2))
+    if not isinstance(base, State):
+        return rebuild(base, new) if is_keyed(base) else type(base)(new)
+    alike = [node for node in mappings if type(node) is type(base)]
+    notes = {key: note for node in alike for key, note in node.notes.items()}
+    merged = type(base)(new, merge(*(node.meta for node in alike)), notes)
+    for node in alike:
+        if isinstance(merged, ModelState):
+            merged.members |= node.with_children(new).members
+        elif isinstance(merged, OptimizerState):
+            merged._elsewhere |= node._elsewhere.difference(children(new.get("state")) or ())
+    return merged
 
 
 def partition(tree: Any, where: Globs | Callable[[Any], bool]) -> tuple[Any, Any]:
@@ -119,10 +243,10 @@ def partition(tree: Any, where: Globs | Callable[[Any], bool]) -> tuple[Any, Any
         for path, leaf in walk(tree)
         if path in selection and leaf is not None and (not callable(where) or where(leaf))
     }
-    require_used(selection)
+    selection.require_used()
     return (
-        _zip(lambda path, leaf: leaf if path in picked else None, [tree]),
-        _zip(lambda path, leaf: None if path in picked else leaf, [tree]),
+        _zip(lambda path, leaf: leaf if path in picked else None, tree),
+        _zip(lambda path, leaf: None if path in picked else leaf, tree),
     )
 
 
@@ -132,7 +256,7 @@ def combine(tree: Any, *rest: Any) -> Any:
     >>> combine({"a": 1, "b": None}, {"a": None, "b": 2})
     {'a': 1, 'b': 2}
     """
-    return _zip(lambda _, *leaves: next((x for x in leaves if x is not None), None), [tree, *rest])
+    return _zip(lambda _, *leaves: next((x for x in leaves if x is not None), None), tree, *rest)
 
 
 def at(
@@ -151,19 +275,15 @@ def at(
         raise TypeError("at takes a path or globs, and either a value or apply=.")
     selection, applier = Selection(where), _Applier()
 
-    def visit(node: Any, path: Path, above: tuple[int, ...]) -> Any:
-        node = unwrap(node)
-        if path in selection:
-            return value if apply is None else applier.once(apply, (node,))
-        below = children(node)
-        if below is None:
+    def replace(path: Path, node: Any) -> Any:
+        if path not in selection:
             return node
-        above = descend(node, path, above)
-        new = {key: visit(child, (*path, key), above) for key, child in below.items()}
-        return follow_casts(node, rebuild(node, new))
+        return value if apply is None else applier.once(apply, (node,))
 
-    result = visit(tree, (), ())
-    require_used(selection)
+    result = fold(
+        tree, replace, _rebuild_edited, lambda path, n: None if path in selection else children(n)
+    )
+    selection.require_used()
     return result
 
 
@@ -178,21 +298,20 @@ def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
     """
     selection = Selection(only, skip)
 
-    def visit(node: Any, path: Path, above: tuple[int, ...]) -> Any:
-        node = unwrap(node)
-        below = None if isinstance(node, ByRank | PerRank) else children(node)
-        if not below:
-            return node if path in selection else _UNSET
-        above = descend(node, path, above)
-        new = {key: visit(child, (*path, key), above) for key, child in below.items()}
+    def prune(path: Path, node: Any, new: Children) -> Any:
         if path and all(child is _UNSET for child in new.values()):
             return _UNSET
         if is_keyed(node):
             return rebuild(node, {k: v for k, v in new.items() if v is not _UNSET})
         return rebuild(node, {k: None if v is _UNSET else v for k, v in new.items()})
 
-    result = visit(tree, (), ())
-    require_used(selection)
+    result = fold(
+        tree,
+        lambda path, leaf: leaf if path in selection else _UNSET,
+        prune,
+        lambda _, node: None if _is_per_rank(node) else children(node) or None,
+    )
+    selection.require_used()
     return None if result is _UNSET else drop_orphans(tree, result)
 
 
@@ -205,12 +324,12 @@ def glob(tree: Any, only: Globs = None, *, skip: Globs = None) -> dict[str, Any]
     {'net/fc.bias': 2}
     """
     selection, found = Selection(only, skip), {}
-    for path, leaf in walk(tree, lambda node: isinstance(node, ByRank | PerRank)):
+    for path, leaf in walk(tree, _is_per_rank):
         if path in selection and leaf is not None:
             if text(path) in found:
                 raise ValueError(f"Two leaves have the path {text(path)}; reach them by key.")
             found[text(path)] = leaf
-    require_used(selection)
+    selection.require_used()
     return found
 
 
@@ -226,7 +345,7 @@ def rename(
     """
     if isinstance(pattern, str) == (new is None):
         raise TypeError("rename takes a pattern and its replacement, a dict, or a function.")
-    changed, linked = set(), links(tree)
+    changed, paired = set(), pair_parameters(tree)
 
     def renamed(key: Hashable) -> Hashable:
         if not isinstance(key, str):
@@ -241,20 +360,14 @@ def rename(
             changed.add(key)
         return name
 
-    def visit(node: Any, path: Path, above: tuple[int, ...]) -> Any:
-        node = unwrap(node)
-        below = children(node)
-        if below is None:
-            return node
-        if is_optimizer(node):
-            return rename_parameters(node, renamed, linked[path], path)
-        above = descend(node, path, above)
-        result: Children = {k: visit(v, (*path, k), above) for k, v in below.items()}
-        if not is_keyed(node):
-            return rebuild(node, result)
-        return rekey(rebuild(node, result), renamed, path)
+    def on_leaf(path: Path, node: Any) -> Any:
+        return rename_parameters(node, renamed, paired[path], path) if path in paired else node
 
-    result = visit(tree, (), ())
+    def on_node(path: Path, node: Any, below: Children) -> Any:
+        node = rebuild(node, below)
+        return rekey(node, renamed, path) if is_keyed(node) else node
+
+    result = fold(tree, on_leaf, on_node, lambda path, n: None if path in paired else children(n))
     unused = (
         [k for k in pattern if k not in changed and pattern[k] != k]
         if isinstance(pattern, Mapping)
@@ -264,12 +377,3 @@ def rename(
         hint = " It is tried on each key, not on whole paths." * ("/" in str(unused or pattern))
         raise ValueError(f"{unused or pattern!r} renames no key of the tree.{hint}")
     return result
-
-
-def require_used(selection: Selection) -> None:
-    """Raise if a glob has matched nothing: it is most likely mistyped."""
-    if unused := [repr(g) for g in selection.globs if g not in selection.used]:
-        raise ValueError(
-            f"{', '.join(unused)} matches no path of the tree. A glob covers the whole path, as in "
-            '"model/lm_head.*" or "*.bias".'
-        )

@@ -3,25 +3,32 @@
 Trees from other formats have plain dicts for their models and optimizers, and are served too.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from .nodes import children, is_keyed, rebuild, unwrap, walk
+from .nodes import Children, children, fold, is_keyed, rebuild, walk
 from .paths import Path, shown
 from .states import Group, ModelState, OptimizerState, State
 
-_DROP: Any = object()
+Rename = Callable[[Any], Hashable]
+
+_DROP = object()
 
 
-class Link(NamedTuple):
-    """A parameter as an optimizer names it: by the last `depth` keys of its path, dotted."""
+class Parameter(NamedTuple):
+    """A parameter of the tree, with its optimizer's `state` and `group` for it, or empty dicts.
+
+    The optimizer names it by the last `depth` keys of its path, dotted.
+    """
 
     path: Path
     depth: int
     leaf: Any
+    state: Children
+    group: Mapping[Any, Any]
 
-    def name(self, renamed: Callable[[Any], Hashable] = str) -> str:
+    def name(self, renamed: Rename = str) -> str:
         return ".".join(str(renamed(key)) for key in self.path[-self.depth :])
 
 
@@ -31,43 +38,41 @@ def is_optimizer(node: Any) -> bool:
     )
 
 
-def groups(optimizer: Any) -> dict[Hashable, Mapping[Any, Any]]:
-    """The group of each parameter, by name."""
-    listed = (children(optimizer.get("param_groups")) or {}).values()
-    return {name: group for group in listed if _has_names(group) for name in group["params"]}
-
-
-def links(tree: Any) -> dict[Path, dict[Hashable, Link]]:
+def pair_parameters(tree: Any) -> dict[Path, dict[Hashable, Parameter]]:
     """For each optimizer of the tree, the parameters that its names stand for, where found."""
     found = list(walk(tree, is_optimizer))
     optimizers = {path: node for path, node in found if is_optimizer(node)}
-    names = {path: {*groups(node), *_state(node)} for path, node in optimizers.items()}
-    wanted = set().union(*names.values())
-    candidates: dict[Hashable, list[Link]] = {}
-    for path, leaf in found if wanted else ():
+    candidates: dict[Hashable, list[Parameter]] = {}
+    for path, leaf in found if optimizers else ():
         for depth in range(1, len(path) + 1) if hasattr(leaf, "shape") else ():
-            if (name := (link := Link(path, depth, leaf)).name()) in wanted:
-                candidates.setdefault(name, []).append(link)
+            parameter = Parameter(path, depth, leaf, {}, {})
+            candidates.setdefault(parameter.name(), []).append(parameter)
+    return {path: _pair(node, path, candidates) for path, node in optimizers.items()}
 
-    def best(path: Path, name: Hashable) -> Link:
+
+def _pair(
+    optimizer: Any, path: Path, candidates: Mapping[Hashable, list[Parameter]]
+) -> dict[Hashable, Parameter]:
+    owners, state = getattr(optimizer, "meta", {}).get("owners", {}), _state(optimizer)
+    listed = (children(optimizer.get("param_groups")) or {}).values()
+    groups = {name: group for group in listed if _has_names(group) for name in group["params"]}
+
+    def score(parameter: Parameter) -> tuple[bool, int, bool]:
         # The meta tells a model from its EMA copy. Without it, the nearest one is taken.
-        owners = getattr(optimizers[path], "meta", {}).get("owners", {})
+        model = str(parameter.path[-2]) if len(parameter.path) > 1 else None
+        is_owner = model in owners and parameter.name() == f"{owners[model]}{parameter.path[-1]}"
+        nearness = len(commonprefix([list(map(repr, path)), list(map(repr, parameter.path))]))
+        return is_owner, nearness, model == "model"
 
-        def merit(link: Link) -> tuple[bool, int, bool]:
-            model = str(link.path[-2]) if len(link.path) > 1 else None
-            near = len(commonprefix([list(map(repr, path)), list(map(repr, link.path))]))
-            return (
-                model in owners and name == f"{owners[model]}{link.path[-1]}",
-                near,
-                model == "model",
-            )
-
-        return max(candidates[name], key=merit) if candidates[name][1:] else candidates[name][0]
-
-    return {path: {n: best(path, n) for n in names[path] if n in candidates} for path in optimizers}
+    paired = {}
+    for name in {*groups, *state} & candidates.keys():
+        best = max(candidates[name], key=score) if candidates[name][1:] else candidates[name][0]
+        entry = children(state.get(name)) or {}
+        paired[name] = best._replace(state=entry, group=groups.get(name, {}))
+    return paired
 
 
-def rekey(node: Any, renamed: Callable[[Any], Hashable], path: Path) -> Any:
+def rekey(node: Any, renamed: Rename, path: Path) -> Any:
     """A mapping like `node` under other keys, with the facts about each child carried along."""
     keys = {key: new for key in node if (new := renamed(key)) is not _DROP}
     taken: dict[Hashable, Hashable] = {}
@@ -85,7 +90,7 @@ def rekey(node: Any, renamed: Callable[[Any], Hashable], path: Path) -> Any:
 
 
 def rename_parameters(
-    optimizer: Any, renamed: Callable[[Any], Hashable], linked: dict[Hashable, Link], path: Path
+    optimizer: Any, renamed: Rename, paired: Mapping[Hashable, Parameter], path: Path
 ) -> Any:
     """`optimizer` with the names that its parameters have once every key is `renamed`."""
     owners = getattr(optimizer, "meta", {}).get("owners", {})
@@ -94,8 +99,8 @@ def rename_parameters(
     }
 
     def new_name(name: Hashable) -> Hashable:
-        if name in linked:
-            return linked[name].name(renamed)
+        if name in paired:
+            return paired[name].name(renamed)
         for old, new in prefixes.items():
             if isinstance(name, str) and name.startswith(old):
                 return f"{new}{renamed(name.removeprefix(old))}"
@@ -113,56 +118,69 @@ def drop_orphans(before: Any, after: Any) -> Any:
     An optimizer that was selected without any of its models stays whole. The state of a tied
     parameter passes to a name that is left.
     """
-    linked = links(before)
-    if not any(linked.values()):
+    paired = pair_parameters(before)
+    if not any(paired.values()):
         return after
     left = {path: leaf for path, leaf in walk(after) if leaf is not None}
     ties = {(path[:-1], id(leaf)): path for path, leaf in reversed(left.items())}
     models = {path[:-1] for path in left if path[:-1]}
 
-    def heir(link: Link) -> Hashable:
-        path = link.path if link.path in left else ties.get((link.path[:-1], id(link.leaf)))
-        return link._replace(path=path).name() if path else _DROP
+    def remaining_name(parameter: Parameter) -> Hashable:
+        path = parameter.path
+        kept = path if path in left else ties.get((path[:-1], id(parameter.leaf)))
+        return parameter._replace(path=kept).name() if kept else _DROP
 
-    def visit(node: Any, path: Path) -> Any:
-        if path in linked and node is not None:
-            heirs = {name: heir(link) for name, link in linked[path].items()}
-            has_model = any(link.path[:-1] in models for link in linked[path].values())
-            if not has_model and all(name is _DROP for name in heirs.values()):
-                return node
-            return _with_names(node, lambda name: heirs.get(name, name), path)
-        below = children(node) if any(path == p[: len(path)] for p in linked) else None
-        if below is None:
+    def prune(path: Path, node: Any) -> Any:
+        if path not in paired or node is None:
             return node
-        return rebuild(node, {key: visit(child, (*path, key)) for key, child in below.items()})
+        names = {name: remaining_name(parameter) for name, parameter in paired[path].items()}
+        has_model = any(parameter.path[:-1] in models for parameter in paired[path].values())
+        if not has_model and all(name is _DROP for name in names.values()):
+            return node
+        return _with_names(node, lambda name: names.get(name, name), path)
 
-    return visit(unwrap(after), ())
+    above = {path[:depth] for path in paired for depth in range(len(path))}
+    return fold(
+        after,
+        prune,
+        lambda _, node, new: rebuild(node, new),
+        lambda path, node: children(node) if path in above else None,
+    )
 
 
-def follow_casts(old: Any, new: Any) -> Any:
-    """`new`, an edit of the node `old`, with its notes on moments that were cast brought along.
+def in_parameter_dtype(node: Any) -> list[Hashable]:
+    """If `node` is an `OptimizerState`: the parameters whose moments have their dtype."""
+    state = node.get("state") if isinstance(node, OptimizerState) else None
+    if not isinstance(state, Group):
+        return []
+    return [
+        name for name, note in state.notes.items() if _dtypes(state, name) == {note.get("dtype")}
+    ]
+
+
+def follow_casts(node: Any, names: Collection[Hashable]) -> Any:
+    """`node` after an edit, with the present dtype noted for `names`, from `in_parameter_dtype`.
 
     A moment that was saved in its parameter's dtype is restored in its parameter's, and a cast on
     the way must not end that.
     """
-    state = new.get("state") if isinstance(old, OptimizerState) else None
-    if not isinstance(state, Group):
-        return new
+    if not names or not isinstance(state := node.get("state"), Group):
+        return node
     notes = dict(state.notes)
-    for name, note in state.notes.items():
-        moments = [key for key, role in note.get("roles", {}).items() if role == "elementwise"]
-        was, now = (_dtypes(node.get(name), moments) for node in (_state(old), state))
-        if was == {note.get("dtype")} and len(now) == 1:
-            notes[name] = note | {"dtype": now.pop()}
-    return new.with_children({**new, "state": Group(state, state.meta, notes)})
+    for name in notes.keys() & names:
+        if len(now := _dtypes(state, name)) == 1:
+            notes[name] = notes[name] | {"dtype": now.pop()}
+    return node.with_children({**node, "state": Group(state, state.meta, notes)})
 
 
-def _dtypes(entry: Any, keys: list[str]) -> set[str]:
-    leaves = [leaf for key, leaf in (children(entry) or {}).items() if key in keys]
+def _dtypes(state: Group, name: Hashable) -> set[str]:
+    """The dtypes of one parameter's moments."""
+    roles, entry = state.notes[name].get("roles", {}), children(state[name]) or {}
+    leaves = [leaf for key, leaf in entry.items() if roles.get(key) == "elementwise"]
     return {str(leaf.dtype).removeprefix("torch.") for leaf in leaves if hasattr(leaf, "dtype")}
 
 
-def _state(optimizer: Any) -> Any:
+def _state(optimizer: Any) -> Mapping[Any, Any]:
     return optimizer["state"] if is_keyed(optimizer.get("state")) else {}
 
 
@@ -170,7 +188,7 @@ def _has_names(group: Any) -> bool:
     return isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple)
 
 
-def _with_names(optimizer: Any, renamed: Callable[[Any], Hashable], path: Path) -> Any:
+def _with_names(optimizer: Any, renamed: Rename, path: Path) -> Any:
     """`optimizer` with other names for its parameters, in its state and in its groups."""
 
     def regroup(group: Any) -> Any:

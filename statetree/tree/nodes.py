@@ -11,7 +11,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import optree
 
@@ -19,14 +19,14 @@ from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard, Spec
 from . import jax_nodes
 from .paths import Path, shown
-from .states import Group, ModelState, ObjectState, OptimizerState, State
+from .states import State
 
 NAMESPACE = "statetree"
-_OWN_NAMESPACE = "statetree.flatten"
+OWN_NAMESPACE = "statetree.flatten"
 MAX_DEPTH = 100
 
+T = TypeVar("T")
 Children = dict[Hashable, Any]
-
 Structure = optree.PyTreeSpec
 ARRAY_TYPES: set[type] = set()  # those met so far, which spares asking whether they are nodes
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -36,6 +36,10 @@ class Root:
     """Stands for a whole tree, such as an open checkpoint; walks look through it to `tree`."""
 
     tree: Any
+
+    def with_tree(self, tree: Any) -> Self:
+        """A root with the same facts, over another tree."""
+        raise NotImplementedError
 
 
 def unwrap(tree: Any) -> Any:
@@ -53,6 +57,9 @@ def is_stateful(value: Any) -> bool:
 
 
 def is_registered_node(node: Any) -> bool:
+    """Whether a user has registered the type of `node`, with optree or JAX."""
+    if isinstance(node, State | Root | PerRank | ByRank):
+        return False
     jax_nodes.adopt(type(node), NAMESPACE)
     entry = optree.register_pytree_node.get(type(node), namespace=NAMESPACE)
     return entry is not None and entry.kind == optree.PyTreeKind.CUSTOM
@@ -63,14 +70,12 @@ def children(node: Any) -> Children | None:
     kind = type(node)
     if kind in _SCALARS or kind in ARRAY_TYPES:
         return None
-    if kind is dict:
+    if kind is dict or isinstance(node, State):
         return dict(node)
     if kind in (list, tuple, deque):
         return dict(enumerate(node))
     if isinstance(node, Root):
         return children(node.tree)
-    if isinstance(node, State):
-        return dict(node.items())
     if isinstance(node, PerRank):
         return {"value": node.value}
     if isinstance(node, ByRank):
@@ -134,7 +139,7 @@ def refill(node: Any, new: Children) -> Any:
     if type(node) in (list, deque):
         node.clear()
         node.extend(new.values())
-    elif is_registered_node(node):
+    elif isinstance(node, State) or is_registered_node(node):
         return rebuild(node, new)
     elif isinstance(node, PerRank) or _is_mutable_dataclass(node):
         with_fields(node, new)
@@ -156,10 +161,8 @@ def _is_mutable_dataclass(node: Any) -> bool:
 def is_keyed(node: Any) -> bool:
     """Whether children can be dropped from `node` and added to it by key."""
     node = unwrap(node)
-    return isinstance(node, State) or (
-        isinstance(node, Mapping)
-        and not dataclasses.is_dataclass(node)
-        and not is_registered_node(node)
+    return isinstance(node, Mapping) and not (
+        dataclasses.is_dataclass(node) or is_registered_node(node)
     )
 
 
@@ -189,21 +192,39 @@ def walk(
         yield from walk(child, stop, (*path, key), above)
 
 
+def fold(
+    tree: Any,
+    on_leaf: Callable[[Path, Any], T],
+    on_node: Callable[[Path, Any, dict[Hashable, T]], T],
+    expand: Callable[[Path, Any], Children | None] = lambda _, node: children(node),
+    path: Path = (),
+    above: tuple[int, ...] = (),
+) -> T:
+    """Build a result from the leaves up: `on_node` takes a node and the results of its children.
+
+    `expand` gives the children to visit, or None for what `on_leaf` should take.
+    """
+    tree = unwrap(tree)
+    below = expand(path, tree)
+    if below is None:
+        return on_leaf(path, tree)
+    above = descend(tree, path, above)
+    new = {k: fold(v, on_leaf, on_node, expand, (*path, k), above) for k, v in below.items()}
+    return on_node(path, tree, new)
+
+
 def transform(
     tree: Any,
     fn: Callable[[Path, Any], Any],
     stop: Callable[[Any], bool] | None = None,
     path: Path = (),
-    above: tuple[int, ...] = (),
 ) -> Any:
     """A tree like `tree`, with `fn(path, leaf)` in place of each leaf that `walk` would yield."""
-    tree = unwrap(tree)
-    below = None if stop and stop(tree) else children(tree)
-    if below is None:
-        return fn(path, tree)
-    above = descend(tree, path, above)
-    new = {key: transform(child, fn, stop, (*path, key), above) for key, child in below.items()}
-    return rebuild(tree, new)
+
+    def expand(_: Path, node: Any) -> Children | None:
+        return None if stop and stop(node) else children(node)
+
+    return fold(tree, fn, lambda _, node, new: rebuild(node, new), expand, path)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -233,14 +254,19 @@ class Branch:
     def __repr__(self) -> str:
         return repr(self.facts)
 
-
-class _Opened:
-    def __init__(self, node: Any, below: Children) -> None:
-        self.parts = list(below.values()), Branch(node, tuple(below)), tuple(below)
+    def unflatten(self, new: Iterable[Any]) -> Any:
+        return rebuild(self.node, dict(zip(self.keys, new, strict=True)))
 
 
-def _close(branch: Branch, new: Iterable[Any]) -> Any:
-    return rebuild(branch.node, dict(zip(branch.keys, new, strict=True)))
+class _Record(Protocol):
+    def unflatten(self, new: Iterable[Any]) -> Any: ...
+
+
+class Opened:
+    """Hands optree the children `below`, and the `record` that makes a node of them again."""
+
+    def __init__(self, record: _Record, below: Children) -> None:
+        self.parts = list(below.values()), record, tuple(below)
 
 
 def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any], Structure]:
@@ -251,7 +277,7 @@ def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any
 
     def visit(node: Any, depth: int) -> tuple[list[Any], Structure]:
         found, structure = optree.tree_flatten(
-            node, _is_foreign, none_is_leaf=True, namespace=_OWN_NAMESPACE
+            node, is_foreign, none_is_leaf=True, namespace=OWN_NAMESPACE
         )
         if depth > MAX_DEPTH:
             raise RecursionError
@@ -263,8 +289,9 @@ def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any
             elif type(leaf := capture(leaf)) in ARRAY_TYPES or (below := children(leaf)) is None:
                 leaves.append(leaf)
             else:
-                native = type(leaf) in _NATIVE
-                inner, parts[i] = visit(leaf if native else _Opened(leaf, below), depth + 1)
+                if type(leaf) not in _NATIVE:
+                    leaf = Opened(Branch(leaf, tuple(below)), below)
+                inner, parts[i] = visit(leaf, depth + 1)
                 leaves += inner
         if any(part is not _LEAF for part in parts):
             structure = structure.transform(None, partial(next, iter(parts)))
@@ -273,47 +300,24 @@ def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any
     try:
         return visit(tree, 0)
     except RecursionError:
-        _find_cycle(tree, capture, (), ())
+        # This walk knows paths, so its error says where the cycle is.
+        fold(tree, lambda *_: None, lambda *_: None, lambda _, node: children(capture(node)))
         raise
 
 
-def _is_foreign(node: Any) -> bool:
+def is_foreign(node: Any) -> bool:
     return type(node) not in _NATIVE
 
 
-def _find_cycle(node: Any, capture: Callable[[Any], Any], path: Path, above: Any) -> None:
-    for key, child in (children(capture(node)) or {}).items():
-        _find_cycle(child, capture, (*path, key), descend(node, path, above))
-
-
-_NATIVE = frozenset({dict, list, tuple, _Opened})
+_NATIVE = frozenset({dict, list, tuple, Opened})
 _STANDARD = (deque, OrderedDict, defaultdict)
-_LEAF = optree.treespec_leaf(none_is_leaf=True, namespace=_OWN_NAMESPACE)
-_in_order = optree.dict_insertion_ordered(True, namespace=_OWN_NAMESPACE)
+_LEAF = optree.treespec_leaf(none_is_leaf=True, namespace=OWN_NAMESPACE)
+_in_order = optree.dict_insertion_ordered(True, namespace=OWN_NAMESPACE)
 _in_order.__enter__()  # for good: nobody else uses this namespace
 optree.register_pytree_node(
-    _Opened,  # type: ignore[arg-type]
+    Opened,  # type: ignore[arg-type]
     attrgetter("parts"),
-    _close,  # type: ignore[arg-type]
+    lambda record, new: record.unflatten(new),
     path_entry_type=optree.MappingEntry,
-    namespace=_OWN_NAMESPACE,
+    namespace=OWN_NAMESPACE,
 )
-
-
-def _flatten_state(state: State) -> tuple[list[Any], Any, list[Any]]:
-    return list(state.values()), (list(state), state.meta, state.notes), list(state)
-
-
-def _unflatten_state(kind: type[State], facts: Any, values: Any) -> State:
-    keys, meta, notes = facts
-    return kind(dict(zip(keys, values, strict=True)), meta, notes)
-
-
-for _kind in (Group, ModelState, OptimizerState, ObjectState):
-    optree.register_pytree_node(
-        _kind,
-        _flatten_state,  # type: ignore[arg-type]
-        partial(_unflatten_state, _kind),
-        path_entry_type=optree.MappingEntry,
-        namespace=NAMESPACE,
-    )

@@ -14,16 +14,16 @@ from ..progress import size_text
 from ..sharding.ranks import ByRank
 from ..sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
 from ..sharding.spec import Shard, Spec
-from .nodes import Root, children, descend, unwrap
+from .nodes import Children, Root, children, fold
 from .paths import Path, text
 from .states import Group, State
 
-_LINES = 80
-_LONGEST = 160  # characters shown of a name or a value
-_DOTS = 8  # levels that one name is split into
+_MAX_LINES = 80
+_MAX_CHARS = 160  # characters shown of a name or a value
+_MAX_DOTS = 8  # levels that one name is split into
 _NUMBERED = re.compile(r"(\D*)\d{1,9}", re.ASCII)
 _SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = _LONGEST
+_SHORT.maxstring = _SHORT.maxother = _MAX_CHARS
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class Row:
     """A leaf, a node, or the names that share a dotted prefix. Its texts are safe to print.
 
     `label` is the part of the key that the rows above do not show. Rows that are alike but for
-    their labels have one `look`. A row that stands for `repeats` of those shows the first.
+    their labels have one `signature`. A row that stands for `repeats` of those shows the first.
     """
 
     label: str
@@ -44,7 +44,7 @@ class Row:
     is_prefix: bool = False
     repeats: int = 1
     hidden: int = 0  # rows left out of `below`
-    look: int = 0
+    signature: int = 0
 
 
 def printable(name: object) -> str:
@@ -85,26 +85,25 @@ def summarize(tree: Any, most: int | None, nest: bool = True) -> Row:
     """
     seen: dict[int, tuple[Path, Any]] = {}  # holding an array keeps its id its own
 
-    def visit(node: Any, path: Path, above: tuple[int, ...]) -> Row:
-        node = unwrap(node)
-        if _is_array(node):
-            first, _ = seen.setdefault(id(node), (path, node))
-            return _array_row(node, None if first is path else first)
-        below = _children(node)
-        if not below:
-            return _finished(Row("", "", "{}" if isinstance(node, State) else describe(node)))
-        above = descend(node, path, above)
+    def leaf_row(path: Path, leaf: Any) -> Row:
+        if not _is_array(leaf):
+            return _with_signature(Row("", "", "{}" if isinstance(leaf, State) else describe(leaf)))
+        first, _ = seen.setdefault(id(leaf), (path, leaf))
+        return _array_row(leaf, None if first is path else first)
+
+    def node_row(_: Path, node: Any, rows: dict[Hashable, Row]) -> Row:
         entries = []
-        for key, child in below.items():
-            row = visit(child, (*path, key), above)
+        for key, row in rows.items():
             row.key = _shortened(key if isinstance(key, str) and key else describe(key))
-            entries.append((row.key.split(".", _DOTS) if isinstance(key, str) else [row.key], row))
+            entries.append(
+                (row.key.split(".", _MAX_DOTS) if isinstance(key, str) else [row.key], row)
+            )
         return _parent(Row("", "", _kind(node)), _grouped(entries, "", nest))
 
-    root = visit(tree, (), ())
+    root = fold(tree, leaf_row, node_row, _children)
     if isinstance(tree, Root) and (metadata := getattr(tree, "metadata", None)):
-        facts = replace(visit(metadata, (), ()), label="(metadata)", key="(metadata)")
-        root.below.insert(0, facts)
+        facts = fold(metadata, leaf_row, node_row, _children)
+        root.below.insert(0, replace(facts, label="(metadata)", key="(metadata)"))
     if most is not None:
         _prune(root, most)
     return root
@@ -118,7 +117,7 @@ def heading(tree: Any, root: Row) -> str:
     return f"{name}: {root.arrays:,} array{'s' * (root.arrays != 1)}, {size_text(root.nbytes)}"
 
 
-def outline(tree: Any, title: str | None = None, most: int | None = _LINES) -> str:
+def outline(tree: Any, title: str | None = None, most: int | None = _MAX_LINES) -> str:
     """A line for each key, with its array's shape, size and sharding or its plain value."""
     root = summarize(tree, most, nest=False)
     lines = list(_lines(root, "  "))
@@ -147,32 +146,31 @@ def _is_array(leaf: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(dtype: Hashable) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _shortened(name: str) -> str:
-    if len(name) > _LONGEST:
-        name = f"{name[: _LONGEST - 23]}...{name[-20:]}"
+    if len(name) > _MAX_CHARS:
+        name = f"{name[: _MAX_CHARS - 23]}...{name[-20:]}"
     return printable(name)
 
 
 def _kind(node: Any) -> str:
     if isinstance(node, ByRank):
         return f"by rank, of {len(node)}"
-    name = getattr(node, "meta", {}).get("class") if isinstance(node, State) else None
-    name = name or type(node).__name__
+    name = (isinstance(node, State) and node.meta.get("class")) or type(node).__name__
     return "" if name in ("dict", "Group", "OrderedDict", "list", "tuple") else _shortened(name)
 
 
-def _children(node: Any) -> dict[Hashable, Any] | None:
+def _children(_: Path, node: Any) -> Children | None:
     """What to show below a node; None for a leaf, and for a list that reads best as one value."""
     if isinstance(node, ByRank):
         return {f"rank {rank}": node[rank] for rank, at in enumerate(node.which) if at is not None}
-    below = children(node)
+    below = None if _is_array(node) else children(node)
     if below and type(node) in (list, tuple):
         return below if any(_is_array(x) or children(x) for x in node) else None
-    return below
+    return below or None
 
 
 def _array_row(leaf: Any, tied_to: Path | None) -> Row:
@@ -187,18 +185,18 @@ def _array_row(leaf: Any, tied_to: Path | None) -> Row:
         row.sharding = _shortened(f"same as {text(tied_to)}")
     else:
         row.arrays, row.nbytes = 1, prod(leaf.shape) * leaf.dtype.itemsize
-    return _finished(row)
+    return _with_signature(row)
 
 
-def _finished(row: Row) -> Row:
-    row.look = hash((row.detail, row.sharding, *((r.label, r.look) for r in row.below)))
+def _with_signature(row: Row) -> Row:
+    row.signature = hash((row.detail, row.sharding, *((r.label, r.signature) for r in row.below)))
     return row
 
 
 def _parent(row: Row, below: list[Row]) -> Row:
     row.below = below
     row.arrays, row.nbytes = sum(r.arrays for r in below), sum(r.nbytes for r in below)
-    return _finished(row)
+    return _with_signature(row)
 
 
 def _grouped(entries: list[tuple[list[str], Row]], prefix: str, nest: bool) -> list[Row]:
@@ -233,7 +231,7 @@ def _folded(rows: list[Row]) -> list[Row]:
     alike: dict[Hashable, list[Row]] = {}
     for number, row in enumerate(rows):
         match = _NUMBERED.fullmatch(row.label)
-        alike.setdefault((match[1], row.look) if match else number, []).append(row)
+        alike.setdefault((match[1], row.signature) if match else number, []).append(row)
     gone: set[int] = set()
     for first, *rest in alike.values():
         if len(rest) < (2 if first.label.isdigit() else 3):

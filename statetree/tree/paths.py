@@ -40,12 +40,20 @@ class Selection:
     def __contains__(self, path: Path) -> bool:
         if self.everything:
             return True
-        chosen, skipped = self._judge(tuple(map(str, path)))
+        chosen, skipped = self._classify(tuple(map(str, path)))
         return chosen and not skipped
 
-    def _judge(self, path: tuple[str, ...]) -> tuple[bool, bool]:
+    def require_used(self) -> None:
+        """Raise if a glob has matched nothing: it is most likely mistyped."""
+        if unused := [repr(glob) for glob in self.globs if glob not in self.used]:
+            raise ValueError(
+                f"{', '.join(unused)} matches no path of the tree. A glob covers the whole path, "
+                'as in "model/lm_head.*" or "*.bias".'
+            )
+
+    def _classify(self, path: tuple[str, ...]) -> tuple[bool, bool]:
         if path not in self._seen:
-            chosen, skipped = self._judge(path[:-1])
+            chosen, skipped = self._classify(path[:-1])
             name = "/".join(path)
             chosen |= self._matches(self._only or {}, name)
             self._seen[path] = chosen, self._matches(self._skip, name) or skipped

@@ -1,7 +1,7 @@
 """Typed nodes: what models, optimizers and other live objects become in a tree."""
 
-from collections import OrderedDict, UserDict
-from collections.abc import Callable, Hashable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
@@ -12,10 +12,11 @@ from ..sharding.ranks import Policy
 from .paths import Path
 
 
-class State(Mapping[Any, Any]):
-    """A read-only mapping with facts about itself (`meta`) and about each child (`notes`).
+class State(dict[Any, Any]):
+    """A read-only dict with facts about itself (`meta`) and about each child (`notes`).
 
-    Both hold JSON values and are saved with the node.
+    Both hold JSON values and are saved with the node. It is a real dict because parts of PyTorch,
+    such as `functional_call`, take no other mapping. `copy()` gives a plain dict to edit.
     """
 
     tag: ClassVar[str]
@@ -26,9 +27,13 @@ class State(Mapping[Any, Any]):
         meta: Mapping[str, Any] | None = None,
         notes: Mapping[Any, Any] | None = None,
     ) -> None:
-        self.data = dict(children or {})
+        super().__init__(children or ())
         self.meta = dict(meta or {})
-        self.notes = {key: note for key, note in (notes or {}).items() if key in self.data}
+        self.notes = {key: note for key, note in (notes or {}).items() if key in self}
+
+    @property
+    def data(self) -> Mapping[Any, Any]:
+        return self
 
     def with_children(self, children: Mapping[Any, Any]) -> Self:
         """A node of the same type and with the same facts, over other children."""
@@ -38,45 +43,35 @@ class State(Mapping[Any, Any]):
         """What it means if the array at `path`, counted from this node, differs between ranks."""
         return "same"
 
-    # IPython completes `tree["a"]["` only through a __getitem__ that it knows to be harmless.
-    # This one looks in `data`, and then calls `__missing__`.
-    __getitem__: Callable[..., Any] = UserDict.__getitem__
-
     def __missing__(self, key: Hashable) -> NoReturn:
-        keys = {str(k): k for k in self.data}
+        keys = {str(k): k for k in self}
         near = get_close_matches(str(key), keys) or [k for k in keys if str(key) in k][:3]
         if (parts := str(key).split("/"))[1:] and parts[0] in keys:
             hint = f"for a path, index key by key: {''.join(f'[{part!r}]' for part in parts)}"
         elif near:
             hint = f"did you mean {' or '.join(repr(keys[k]) for k in near)}?"
         else:
-            listed = ", ".join(map(repr, islice(self.data, 8))) + ", ..." * (len(self) > 8)
+            listed = ", ".join(map(repr, islice(self, 8))) + ", ..." * (len(self) > 8)
             hint = f"the keys are {listed}" if self else "it is empty"
         raise KeyError(f"no key {key!r}; {hint}")
 
-    def keys(self) -> KeysView[Any]:
-        return self.data.keys()
+    def _refuse_change(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"This {type(self).__name__} is read-only. Edit it with statetree.tree's functions, "
+            "or call .copy() for a plain dict."
+        )
 
-    def values(self) -> ValuesView[Any]:
-        return self.data.values()
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = _refuse_change
 
-    def items(self) -> ItemsView[Any, Any]:
-        return self.data.items()
+    def update(self, *other: Any, **more: Any) -> None:
+        """Replace values under existing keys, as `functional_call` does with a module's buffers."""
+        new = dict(*other, **more)
+        if new.keys() - self.keys():
+            self._refuse_change()
+        super().update(new)
 
-    def __contains__(self, key: object) -> bool:
-        return key in self.data
-
-    def get(self, key: Hashable, default: Any = None) -> Any:
-        return self.data.get(key, default)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.data)
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def _ipython_key_completions_(self) -> list[Any]:
-        return list(self.data)
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.copy(),), vars(self)  # pickle would set the items one by one
 
     def __repr__(self) -> str:
         return str(late.module("tree.outline").outline(self))
@@ -113,10 +108,11 @@ class Member:
 class ModelState(State):
     """A model's parameters, buffers and extra state, under the names of the bare module.
 
-    A child's note is "parameter", "frozen", "buffer" or "extra".
+    It is a read-only dict, and a pytree node to `torch.utils._pytree`, optree and `jax.tree`, so
+    it serves wherever a state dict does: in `load_state_dict`, `torch.func` and Optax.
     """
 
-    tag = "model"
+    tag = "model"  # a child's note is "parameter", "frozen", "buffer" or "extra"
 
     def __init__(
         self,
@@ -131,6 +127,11 @@ class ModelState(State):
     def with_children(self, children: Mapping[Any, Any]) -> Self:
         members = {k: m for k, m in self.members.items() if children.get(k) is self[k]}
         return type(self)(children, self.meta, self.notes, members)
+
+    def update(self, *other: Any, **more: Any) -> None:
+        before = self.with_children(self)
+        super().update(*other, **more)
+        self.members = before.with_children(self).members
 
     @property
     def _metadata(self) -> dict[str, Any] | None:
@@ -151,9 +152,10 @@ class ModelState(State):
 class OptimizerState(State):
     """An optimizer's `["state"][name][key]` and `["param_groups"]`, with names for positions.
 
-    The notes of `["state"]` give each parameter's shape and dtype, and each entry's role.
+    It is a read-only dict and a pytree node, and `optimizer.load_state_dict` takes it.
     """
 
+    # The notes of `["state"]` give each parameter's shape and dtype, and each entry's role.
     tag = "optimizer"
     # The parameters whose state, if they have any, only other ranks hold. Never saved.
     _elsewhere: frozenset[Hashable] = frozenset()
@@ -181,7 +183,7 @@ class ObjectState(State):
     def of(state: Any, meta: Mapping[str, Any]) -> "ObjectState":
         if type(state) is dict:
             return ObjectState(state, meta)
-        if isinstance(state, dict):
+        if isinstance(state, dict) and not isinstance(state, State):
             versions = getattr(state, "_metadata", None)
             return ObjectState(state, {**meta, **({"versions": versions} if versions else {})})
         return ObjectState({"value": state}, {**meta, "boxed": True})

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +13,15 @@ from ..arrays.source import Array, Source
 from ..ranks.world import find_world
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank, PerRank
-from ..tree.functions import require_used
-from ..tree.nodes import Root, children, descend, unwrap
+from ..tree.nodes import Children, Root, children, fold, unwrap
 from ..tree.opaque import Opaque
 from ..tree.outline import describe
 from ..tree.paths import Globs, Path, Selection, shown, text
 from ..tree.values import Unstorable, dumps, encode_value
-from .scan import Pass, as_tree, ratio, readable, real, regions, scan, squares, strips
+from .scan import Pass, as_real, as_tree, ratio, regions, require_source, scan, strips, sum_squares
 from .table import Record, Table
+
+_Pair = tuple[Path, Any, Any]
 
 _ABSENT: Any = object()
 _CHANGES = ("removed", "added", "reshaped", "changed", "unreadable")
@@ -32,24 +33,24 @@ class Diff(Table):
     @property
     def added(self) -> list[str]:
         """The paths that only the second tree has."""
-        return self._that_were("added")
+        return self._paths_with("added")
 
     @property
     def removed(self) -> list[str]:
         """The paths that only the first tree has."""
-        return self._that_were("removed")
+        return self._paths_with("removed")
 
     @property
     def reshaped(self) -> list[str]:
         """The paths of arrays whose shape differs, or that are an array on one side only."""
-        return self._that_were("reshaped")
+        return self._paths_with("reshaped")
 
     @property
     def changed(self) -> list[str]:
         """The paths whose values or dtype differ."""
-        return self._that_were("changed")
+        return self._paths_with("changed")
 
-    def _that_were(self, change: str) -> list[str]:
+    def _paths_with(self, change: str) -> list[str]:
         return [row["path"] for row in self if row["change"] == change]
 
     def _caption(self) -> str:
@@ -57,7 +58,7 @@ class Diff(Table):
         return ", ".join(f"{counts[c]:,} {c}" for c in _CHANGES if counts[c]) or "No differences"
 
 
-class _Gap(NamedTuple):
+class _Difference(NamedTuple):
     """Between some values: how many differ, by how much at most, and two sums of squares."""
 
     differing: int
@@ -80,60 +81,73 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"Tolerances cannot be negative, got rtol={rtol} and atol={atol}.")
-    selection, compare = Selection(only, skip), partial(_gap, rtol, atol)
+    selection, compare = Selection(only, skip), partial(_compare, rtol, atol)
     trees = as_tree(a), as_tree(b)
     live = not all(isinstance(tree, Root) for tree in trees)
     pairs = [pair for pair in _pairs(*trees, live) if pair[0] in selection]
-    require_used(selection)
+    selection.require_used()
     rows, values, arrays = [], [], []
     passes: dict[Hashable, Pass] = {}
     for path, old, new in pairs:
-        if change := _structural(old, new):
+        if change := _structural_change(old, new):
             rows.append(_row(path, change, old, new))
         elif is_array(old):
             arrays.append((key := (identity(old), identity(new)), path, old, new))
             passes[key] = Pass(_comparable(path, old, new), compare)
-        elif found := _plain(path, old, new, rtol, atol):
+        elif found := _compare_values(path, old, new, rtol, atol):
             values.append(found)
-    gaps = dict(zip(passes, map(_joined, scan("Comparing", [*passes.values()])), strict=True))
+    deltas = dict(
+        zip(passes, map(_merge_differences, scan("Comparing", [*passes.values()])), strict=True)
+    )
     changed = []
     for key, path, old, new in arrays:
         retyped = len({source.spec.dtype for source in passes[key].sources}) > 1
-        if gaps[key].differing or (retyped and not (rtol or atol)):
-            changed.append(_row(path, "changed", old, new, gaps[key]))
+        if deltas[key].differing or (retyped and not (rtol or atol)):
+            changed.append(_row(path, "changed", old, new, deltas[key]))
     changed.sort(key=lambda row: (-row["relative"], -row["largest"]))
     rows = sorted(rows + changed + values, key=lambda row: _CHANGES.index(row["change"]))
     return Diff(("path", "change", "largest", "relative", "differing", "a", "b"), rows)
 
 
-def _pairs(
-    a: Any, b: Any, live: bool, path: Path = (), above: tuple[int, ...] = ()
-) -> Iterator[tuple[Path, Any, Any]]:
+def _pairs(a: Any, b: Any, live: bool) -> list[_Pair]:
     """The leaves of both trees, side by side. An empty container counts as a leaf.
 
     A `live` tree has only this rank's values, so those are what it is compared with.
     """
-    a, b = (side.value if isinstance(side, PerRank) else unwrap(side) for side in (a, b))
-    if counts := [len(side) for side in (a, b) if isinstance(side, ByRank)]:
-        world = find_world()
-        ranks = [world.position] if live and counts == [len(world.ranks)] else range(max(counts))
-        for rank in ranks:
-            inner = (*path, rank) if len(ranks) > 1 else path
-            yield from _pairs(_of_rank(a, rank), _of_rank(b, rank), live, inner, above)
-        return
-    ours, theirs = children(a), children(b)
-    if not ours and not theirs:
-        if ours is None or theirs is None:
-            yield path, a, b
-        return
-    for side, below, pair in ((a, ours, (a, _ABSENT)), (b, theirs, (_ABSENT, b))):
-        if below is None and side is not _ABSENT:  # a leaf on one side, a node on the other
-            yield path, *pair
-    above = descend(a if ours else b, path, above)
-    ours, theirs = ours or {}, theirs or {}
-    for key in {**ours, **theirs}:
-        sides = ours.get(key, _ABSENT), theirs.get(key, _ABSENT)
-        yield from _pairs(*sides, live, (*path, key), above)
+
+    def pair(*sides: Any) -> list[Any]:
+        """One node of the walk. Where only one rank counts, its values stand at this path."""
+        found = [side.value if isinstance(side, PerRank) else unwrap(side) for side in sides]
+        ranks = _ranks(found, live)
+        return pair(*(_of_rank(side, ranks[0]) for side in found)) if len(ranks) == 1 else found
+
+    def expand(_: Path, sides: list[Any]) -> Children | None:
+        if ranks := _ranks(sides, live):
+            return {rank: pair(*(_of_rank(side, rank) for side in sides)) for rank in ranks}
+        ours, theirs = (children(side) or {} for side in sides)
+        keys = {**ours, **theirs}
+        return {key: pair(ours.get(key, _ABSENT), theirs.get(key, _ABSENT)) for key in keys} or None
+
+    def on_leaf(path: Path, sides: list[Any]) -> list[_Pair]:
+        return [(path, sides[0], sides[1])] if None in map(children, sides) else []
+
+    def on_node(path: Path, sides: list[Any], below: dict[Hashable, list[_Pair]]) -> list[_Pair]:
+        found = [each for pairs in below.values() for each in pairs]
+        if _ranks(sides, live):
+            return found
+        # A leaf on one side, with a node on the other, was removed or added.
+        old, new = (side if children(side) is None else _ABSENT for side in sides)
+        return found if old is new else [(path, old, new), *found]
+
+    return fold(pair(a, b), on_leaf, on_node, expand)
+
+
+def _ranks(sides: list[Any], live: bool) -> Sequence[int]:
+    """The ranks to compare, if a side differs by rank."""
+    counts = [len(side) for side in sides if isinstance(side, ByRank)]
+    if counts and live and counts == [len((world := find_world()).ranks)]:
+        return [world.position]
+    return range(max(counts, default=0))
 
 
 def _of_rank(side: Any, rank: int) -> Any:
@@ -142,7 +156,7 @@ def _of_rank(side: Any, rank: int) -> Any:
     return side[rank] if rank < len(side) and side.which[rank] is not None else _ABSENT
 
 
-def _structural(a: Any, b: Any) -> str | None:
+def _structural_change(a: Any, b: Any) -> str | None:
     if a is _ABSENT or b is _ABSENT:
         return None if a is b else "added" if a is _ABSENT else "removed"
     if isinstance(a, Opaque) or isinstance(b, Opaque):
@@ -153,7 +167,7 @@ def _structural(a: Any, b: Any) -> str | None:
 
 
 def _comparable(path: Path, a: Any, b: Any) -> list[Source]:
-    sources = [readable(a, path), readable(b, path)]
+    sources = [require_source(a, path), require_source(b, path)]
     sizes = [sum(box.size for box in regions(some)) for some in (sources, sources[:1], sources[1:])]
     if any(sizes[0] < size < sources[0].spec.size for size in sizes[1:]):
         raise ValueError(
@@ -163,7 +177,7 @@ def _comparable(path: Path, a: Any, b: Any) -> list[Source]:
     return sources
 
 
-def _plain(path: Path, a: Any, b: Any, rtol: float, atol: float) -> Record | None:
+def _compare_values(path: Path, a: Any, b: Any, rtol: float, atol: float) -> Record | None:
     try:
         if a is b or dumps(encode_value(a)) == dumps(encode_value(b)):
             return None
@@ -174,48 +188,48 @@ def _plain(path: Path, a: Any, b: Any, rtol: float, atol: float) -> Record | Non
     if len(numbers) < 2 or any(number.dtype.kind not in "iufc" for number in numbers):
         return _row(path, "changed", a, b)
     with np.errstate(all="ignore"):
-        gap = _gap(rtol, atol, Box((), ()), *numbers)
-    is_equal = not gap.differing and (rtol or atol or type(a) is type(b))
-    return None if is_equal else _row(path, "changed", a, b, gap)
+        delta = _compare(rtol, atol, Box((), ()), *numbers)
+    is_equal = not delta.differing and (rtol or atol or type(a) is type(b))
+    return None if is_equal else _row(path, "changed", a, b, delta)
 
 
-def _row(path: Path, change: str, a: Any, b: Any, gap: _Gap | None = None) -> Record:
+def _row(path: Path, change: str, a: Any, b: Any, delta: _Difference | None = None) -> Record:
     return {
         "path": text(path),
         "change": change,
-        "largest": gap and gap.largest,
-        "relative": gap and _relative(gap),
-        "differing": gap and gap.differing,
+        "largest": delta and delta.largest,
+        "relative": delta and _relative(delta),
+        "differing": delta and delta.differing,
         "a": None if a is _ABSENT else describe(a),
         "b": None if b is _ABSENT else describe(b),
     }
 
 
-def _relative(gap: _Gap) -> float:
-    relative = math.sqrt(ratio(gap.squares, gap.reference))
+def _relative(delta: _Difference) -> float:
+    relative = math.sqrt(ratio(delta.squares, delta.reference))
     return math.inf if math.isnan(relative) else relative
 
 
-def _joined(gaps: list[_Gap]) -> _Gap:
-    return _Gap(
-        sum(gap.differing for gap in gaps),
-        max((gap.largest for gap in gaps), default=0.0),
-        sum(gap.squares for gap in gaps),
-        sum(gap.reference for gap in gaps),
+def _merge_differences(deltas: list[_Difference]) -> _Difference:
+    return _Difference(
+        sum(delta.differing for delta in deltas),
+        max((delta.largest for delta in deltas), default=0.0),
+        sum(delta.squares for delta in deltas),
+        sum(delta.reference for delta in deltas),
     )
 
 
-def _gap(rtol: float, atol: float, _: Box, a: Array, b: Array) -> _Gap:
-    return _joined([_strip_gap(rtol, atol, x, y) for x, y in strips(a, b)])
+def _compare(rtol: float, atol: float, _: Box, a: Array, b: Array) -> _Difference:
+    return _merge_differences([_compare_strip(rtol, atol, x, y) for x, y in strips(a, b)])
 
 
-def _strip_gap(rtol: float, atol: float, a: Array, b: Array) -> _Gap:
-    reference = squares(size := real(a))
+def _compare_strip(rtol: float, atol: float, a: Array, b: Array) -> _Difference:
+    reference = sum_squares(size := as_real(a))
     if not math.isfinite(reference):
-        reference = squares(size[np.isfinite(size)])
+        reference = sum_squares(size[np.isfinite(size)])
     same = a == b
     if same.all():
-        return _Gap(0, 0.0, 0.0, reference)
+        return _Difference(0, 0.0, 0.0, reference)
     distance = _distance(a, b)
     largest = float(distance.max())
     if not math.isfinite(largest):
@@ -223,10 +237,12 @@ def _strip_gap(rtol: float, atol: float, a: Array, b: Array) -> _Gap:
         distance[np.isnan(distance)] = math.inf
         distance[same | ((a != a) & (b != b))] = 0.0
         largest = float(distance.max())
-    close = distance <= (atol + rtol * real(b).astype(np.float64) if rtol else atol)
+    close = distance <= (atol + rtol * as_real(b).astype(np.float64) if rtol else atol)
     if rtol:
         close = (close & (distance < math.inf)) | (distance == 0)
-    return _Gap(close.size - int(np.count_nonzero(close)), largest, squares(distance), reference)
+    return _Difference(
+        close.size - int(np.count_nonzero(close)), largest, sum_squares(distance), reference
+    )
 
 
 def _distance(a: Array, b: Array) -> Array:

@@ -11,9 +11,8 @@ import numpy as np
 from ..arrays.local import is_array
 from ..errors import CorruptError
 from ..progress import Progress
-from ..tree.functions import require_used
 from ..tree.paths import Globs, Path, Selection, shown, text
-from .stats import STATISTICS, leaves, measure
+from .stats import STATISTICS, leaves_by_rank, measure
 from .table import Record, Table
 
 if TYPE_CHECKING:
@@ -37,10 +36,10 @@ def history(
         raise ValueError(f"stat is a function or one of {', '.join(STATISTICS)}; got {stat!r}.")
     if stat == "update" and index is not None:
         raise ValueError('"update" is of a whole weight, so it takes no index.')
-    return _follow(run, Selection(only, skip), steps, partial(_values, stat, index))
+    return _read_steps(run, Selection(only, skip), steps, partial(_values, stat, index))
 
 
-def measured(run: "Run", only: Globs, stat: str, skip: Globs) -> Table:
+def statistic_history(run: "Run", only: Globs, stat: str, skip: Globs) -> Table:
     """The history of a statistic, as NaN wherever the array is not all finite."""
     if stat not in STATISTICS:
         raise ValueError(f"stat is one of {', '.join(STATISTICS)}; got {stat!r}.")
@@ -53,10 +52,10 @@ def measured(run: "Run", only: Globs, stat: str, skip: Globs) -> Table:
             if row[stat] is not None
         }
 
-    return _follow(run, Selection(only, skip), None, values)
+    return _read_steps(run, Selection(only, skip), None, values)
 
 
-def _follow(
+def _read_steps(
     run: "Run",
     selection: Selection,
     steps: Iterable[int] | None,
@@ -67,7 +66,7 @@ def _follow(
         for step in numbers:
             try:
                 tree, opened = run.open(step), True
-                values = read(tree, [(p, leaf) for p, leaf in leaves(tree) if p in selection])
+                values = read(tree, [pair for pair in leaves_by_rank(tree) if pair[0] in selection])
                 rows += [{"step": step, "path": text(p), "value": v} for p, v in values.items()]
             except (CorruptError, FileNotFoundError) as error:
                 if steps is not None:
@@ -76,7 +75,7 @@ def _follow(
                 warnings.warn(f"Step {step} is left out: {error}", stacklevel=4)
             progress.advance(1)
     if opened:
-        require_used(selection)
+        selection.require_used()
     return Table(("step", "path", "value"), rows)
 
 
@@ -99,12 +98,12 @@ def _values(stat: Statistic, index: Any, tree: Any, chosen: Leaves) -> dict[Path
             values[path] = None  # keeps its place among the rows
             whole.append((path, leaf))
         else:
-            values[path] = _of_part(path, leaf, stat, ... if index is None else index)
+            values[path] = _value_at(path, leaf, stat, ... if index is None else index)
     name = str(stat or "norm")
     return values | {path: row[name] for path, row in _measure(whole, tree, name).items()}
 
 
-def _of_part(path: Path, leaf: Any, stat: Statistic, index: Any) -> Any:
+def _value_at(path: Path, leaf: Any, stat: Statistic, index: Any) -> Any:
     try:
         value = leaf[index]
     except IndexError as error:

@@ -11,20 +11,20 @@ from ..arrays.local import is_array
 from ..arrays.source import Array, Source
 from ..live.registry import needs_extra
 from ..run.run import Run
-from ..sharding.box import Box
+from ..sharding.box import Box, Shape
 from ..tree.nodes import unwrap
 from ..tree.outline import printable
 from ..tree.paths import Globs
-from .history import measured
-from .scan import Pass, readable, real, scan
-from .stats import Summary, merged, summarize
+from .history import statistic_history
+from .scan import Pass, as_real, require_source, scan
+from .stats import Summary, merge_summaries, summarize
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["heatmap", "histogram", "norms"]
 
-_BAD = "#00e000"  # NaNs and infinities: a colour that no map used here holds
+_NONFINITE_COLOUR = "#00e000"  # NaNs and infinities: a colour that no map used here holds
 _LABELS = 30
 _RINGS = 100
 
@@ -38,14 +38,14 @@ def histogram(leaf: Any, bins: int = 100, *, log: bool = True, ax: "Axes | None"
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins is a count of at least 1, got {bins!r}.")
     ax = _axes(ax)
-    summary = merged(scan("Measuring", [Pass([source], summarize)])[0])
+    summary = merge_summaries(scan("Measuring", [Pass([source], summarize)])[0])
     low, high = (float(summary.low), float(summary.high)) if summary.finite else (0.0, 0.0)
     if high - low <= bins * 4 * math.ulp(high):  # too narrow to cut into bins
         low, high = low - max(0.5, abs(low) / 1e6), high + max(0.5, abs(high) / 1e6)
     counts, adding = np.zeros(bins, np.int64), threading.Lock()
 
     def count(_: Box, values: Array) -> None:
-        found, _edges = np.histogram(real(values).astype(np.float64), bins, (low, high))
+        found, _edges = np.histogram(as_real(values).astype(np.float64), bins, (low, high))
         with adding:
             counts[:] += found
 
@@ -77,7 +77,7 @@ def heatmap(leaf: Any, size: int = 256, *, ax: "Axes | None" = None) -> "Axes":
     sizes = np.where(is_bad, 0, np.abs(image))
     limit, extent = float(sizes.max()) or 1.0, (0, columns, rows, 0)
     _show(ax, image, "RdBu_r", "largest in cell", vmin=-limit, vmax=limit, extent=extent)
-    for marked, colour in ((is_bad, _BAD), (sizes > 10 * np.median(sizes), "black")):
+    for marked, colour in ((is_bad, _NONFINITE_COLOUR), (sizes > 10 * np.median(sizes), "black")):
         if 0 < marked.sum() <= _RINGS:
             y, x = ((np.argwhere(marked) + 0.5) * (rows, columns) / image.shape).T
             ax.scatter(x, y, s=90, facecolors="none", edgecolors=colour, clip_on=False)
@@ -103,8 +103,8 @@ def norms(
     run = run if isinstance(run, Run) else Run(run, collective=False)
     if not run.steps():
         raise ValueError(f"{run!r} has no steps to draw. Name the folder that holds them.")
-    is_ours, ax = ax is None, _axes(ax)
-    rows = measured(run, only, stat, skip)
+    is_new_figure, ax = ax is None, _axes(ax)
+    rows = statistic_history(run, only, stat, skip)
     if not rows:
         raise ValueError(f"The run has no array with a {stat} to draw.")
     paths, steps = (
@@ -114,7 +114,7 @@ def norms(
     for row in rows:
         at = paths[row["path"]], steps[row["step"]]
         image[at], absent[at] = row["value"], False
-    if is_ours:  # tall enough for every row to have its pixels
+    if is_new_figure:  # tall enough for every row to have its pixels
         ax.figure.figure.set_figheight(min(max(4.8, len(paths) / 30), 200))
     if relative:
         for line in image:
@@ -140,7 +140,7 @@ def _source(leaf: Any) -> Source:
         raise TypeError(
             f"Expected one array, such as ckpt['model'][name], got {type(leaf).__name__}."
         )
-    source = readable(leaf, ())
+    source = require_source(leaf, ())
     if source.lacks(Box.whole(source.spec.shape)):
         raise ValueError("This rank holds only a part of the array: plot it from a checkpoint.")
     return source
@@ -158,7 +158,7 @@ def _axes(ax: "Axes | None") -> "Axes":
 def _show(ax: "Axes", image: Array, colours: str, label: str, **options: Any) -> None:
     from matplotlib import colormaps
 
-    palette = colormaps[colours].with_extremes(bad=_BAD)
+    palette = colormaps[colours].with_extremes(bad=_NONFINITE_COLOUR)
     drawn = ax.imshow(image, palette, aspect="auto", interpolation="nearest", **options)
     for spine in ax.spines.values():
         spine.set_position(("outward", 3))  # or it and its ticks would cover the outermost cells
@@ -170,7 +170,7 @@ def _title(source: Source, summary: Summary) -> str:
     return ", ".join([str(source.spec), *counts])
 
 
-def _extremes(source: Source, shape: Any, cells: tuple[int, int]) -> tuple[Array, Summary]:
+def _extremes(source: Source, shape: Shape, cells: tuple[int, int]) -> tuple[Array, Summary]:
     """For each cell, the value farthest from 0. A NaN wins over any other."""
     low, high = np.full(cells, np.inf), np.full(cells, -np.inf)
     merging = threading.Lock()
@@ -182,12 +182,12 @@ def _extremes(source: Source, shape: Any, cells: tuple[int, int]) -> tuple[Array
         down = np.arange(offset[0], offset[0] + sides[0]) * cells[0] // shape[0]
         across = np.ravel_multi_index(grid, shape[1:]).ravel() * cells[1] // math.prod(shape[1:])
         (rows, tops), (columns, lefts) = (np.unique(v, return_index=True) for v in (down, across))
-        table, place = real(values).reshape(sides[0], -1), np.ix_(rows, columns)
+        table, place = as_real(values).reshape(sides[0], -1), np.ix_(rows, columns)
         for pick, into in ((np.minimum, low), (np.maximum, high)):
             found = pick.reduceat(pick.reduceat(table, lefts, 1), tops, 0)
             with merging:
                 into[place] = pick(into[place], found)
         return summarize(box, values)
 
-    summary = merged(scan("Reading", [Pass([source], reduce)])[0])
+    summary = merge_summaries(scan("Reading", [Pass([source], reduce)])[0])
     return np.where(-low > high, low, high), summary

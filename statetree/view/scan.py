@@ -38,7 +38,7 @@ def as_tree(source: Any) -> Any:
     return resolve(source)
 
 
-def readable(array: Any, path: Path) -> Source:
+def require_source(array: Any, path: Path) -> Source:
     if not has_data(array):
         raise ValueError(f"{shown(path)} is on the meta device, so it has no values.")
     return as_source(array, path)
@@ -122,29 +122,29 @@ def strips(*arrays: Array) -> Iterator[list[Array]]:
     """Matching flat parts of the arrays, in dtypes that NumPy computes on quickly and exactly."""
     flat = [array.reshape(-1) for array in arrays]
     for at in range(0, flat[0].size, STRIP):
-        yield [widened(array[at : at + STRIP]) for array in flat]
+        yield [widen(array[at : at + STRIP]) for array in flat]
 
 
-def widened(values: Array) -> Array:
+def widen(values: Array) -> Array:
     if values.dtype.kind == "b":
         return values.astype(np.uint8)
     is_small_float = values.dtype.kind not in "iu" and values.itemsize < 4
     return values.astype(np.float32) if is_small_float else values
 
 
-def real(values: Array) -> Array:
+def as_real(values: Array) -> Array:
     """Values that have an order: of complex ones, their magnitudes."""
-    return np.abs(values.astype(np.complex128)) if values.dtype.kind == "c" else widened(values)
+    return np.abs(values.astype(np.complex128)) if values.dtype.kind == "c" else widen(values)
 
 
-def total(values: Array) -> float:
+def sum_values(values: Array) -> float:
     """The sum of flat float64 values."""
     cut = values.size // _ROW * _ROW
     head = np.vecdot(values[:cut].reshape(-1, _ROW), _ONES).sum() if cut else 0.0
     return float(head + values[cut:].sum())
 
 
-def squares(values: Array) -> float:
+def sum_squares(values: Array) -> float:
     """The sum of the squares of flat real values, in float64."""
     values = values.astype(np.float64, copy=False)
     cut = values.size // _ROW * _ROW
@@ -153,5 +153,5 @@ def squares(values: Array) -> float:
 
 
 def ratio(part: float, whole: float) -> float:
-    """`part / whole`, where nothing is no part of anything."""
+    """`part / whole`, where 0 / 0 is 0 and anything else over 0 is infinite."""
     return part / whole if whole else part and part * float("inf")

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -13,11 +13,20 @@ from ..arrays.source import Array
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank
 from ..sharding.spec import dtype_name, is_float
-from ..tree.functions import require_used
-from ..tree.names import groups, is_optimizer, links
-from ..tree.nodes import children, walk
+from ..tree.names import Parameter, pair_parameters
+from ..tree.nodes import walk
 from ..tree.paths import Globs, Path, Selection, text
-from .scan import Pass, as_tree, ratio, readable, real, scan, squares, strips, total
+from .scan import (
+    Pass,
+    as_real,
+    as_tree,
+    ratio,
+    require_source,
+    scan,
+    strips,
+    sum_squares,
+    sum_values,
+)
 from .table import Record, Table
 
 STATISTICS = ("min", "max", "mean", "std", "norm", "zeros", "nans", "infs", "update")
@@ -25,7 +34,7 @@ COLUMNS = ("path", "dtype", "shape", *STATISTICS)
 
 
 class Summary(NamedTuple):
-    """Of some values: the first six fields are of the `finite` ones alone."""
+    """Of some values: the first six fields are of the `finite` ones unpaired."""
 
     finite: int = 0
     low: float = math.inf
@@ -70,20 +79,26 @@ def stats(source: Any, only: Globs = None, *, skip: Globs = None) -> Table:
     For a weight whose optimizer keeps `exp_avg` and `exp_avg_sq`, `update` is the norm of Adam's
     last step, without weight decay, over the norm of the weight. Otherwise it is None.
     """
-    tree, selection = as_tree(source), Selection(only, skip)
-    chosen = [(path, leaf) for path, leaf in leaves(tree) if path in selection]
-    require_used(selection)
+    tree = as_tree(source)
+    chosen = select_leaves(tree, only, skip)
     rows = measure([(path, leaf) for path, leaf in chosen if is_array(leaf)], tree)
     return Table(COLUMNS, rows)
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def select_leaves(tree: Any, only: Globs, skip: Globs) -> list[tuple[Path, Any]]:
+    selection = Selection(only, skip)
+    chosen = [(path, leaf) for path, leaf in leaves_by_rank(tree) if path in selection]
+    selection.require_used()
+    return chosen
+
+
+def leaves_by_rank(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every leaf with its path, in which a value that differed by rank is under each rank."""
     for inner, leaf in walk(tree, lambda node: isinstance(node, ByRank), path):
         if isinstance(leaf, ByRank):
             for rank, value in enumerate(leaf):
                 if leaf.which[rank] is not None:
-                    yield from leaves(value, (*inner, rank) if len(leaf) > 1 else inner)
+                    yield from leaves_by_rank(value, (*inner, rank) if len(leaf) > 1 else inner)
         else:
             yield inner, leaf
 
@@ -91,24 +106,26 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def measure(arrays: list[tuple[Path, Any]], tree: Any = None) -> list[Record]:
     """A row for each array, with updates from the optimizers of `tree`. Each is read once."""
     keys = [identity(leaf) for _, leaf in arrays]
-    sources = {key: readable(leaf, path) for key, (path, leaf) in zip(keys, arrays, strict=True)}
+    sources = {
+        key: require_source(leaf, path) for key, (path, leaf) in zip(keys, arrays, strict=True)
+    }
     adams = {key: adam for key, adam in _adams(tree).items() if key in sources}
-    passes, alone = [], dict(sources)
+    passes, unpaired = [], dict(sources)
     for adam in adams.values():
-        moments = [alone.pop(identity(moment), None) for moment in adam[:2]]
+        moments = [unpaired.pop(identity(moment), None) for moment in adam[:2]]
         function = partial(_summarize_update, adam.eps, any(m is not None for m in moments))
-        passes.append(Pass([readable(moment, ()) for moment in adam[:2]], function))
-    passes += [Pass([source], summarize) for source in alone.values()]
+        passes.append(Pass([require_source(moment, ()) for moment in adam[:2]], function))
+    passes += [Pass([source], summarize) for source in unpaired.values()]
     results = scan("Measuring", passes)
 
-    summaries = dict(zip(alone, map(merged, results[len(adams) :]), strict=True))
+    summaries = dict(zip(unpaired, map(merge_summaries, results[len(adams) :]), strict=True))
     steps = {}
     for (key, adam), found in zip(adams.items(), results, strict=False):
         steps[key] = abs(adam.scale) * math.sqrt(sum(block[0] for block in found))
         for at, moment in enumerate(adam[:2], 1):
-            summaries.setdefault(identity(moment), merged(block[at] for block in found))
+            summaries.setdefault(identity(moment), merge_summaries(block[at] for block in found))
 
-    rows, in_part = [], []
+    rows, sharded = [], []
     for key, (path, _) in zip(keys, arrays, strict=True):
         spec, summary = sources[key].spec, summaries[key]
         row = {"path": text(path), "dtype": dtype_name(spec.dtype), "shape": spec.shape}
@@ -116,27 +133,28 @@ def measure(arrays: list[tuple[Path, Any]], tree: Any = None) -> list[Record]:
         update = ratio(steps[key], math.sqrt(summary.squares)) if key in steps else None
         rows.append(row | {"update": update})
         if summary.finite + summary.nans + summary.infs < spec.size:
-            in_part.append(text(path))
-    if in_part:
+            sharded.append(text(path))
+    if sharded:
         warnings.warn(
-            f"{len(in_part):,} arrays, such as {in_part[0]}, are sharded, so their statistics are "
-            "of this rank's part. For those of the whole, save the tree and pass its path.",
+            f"{len(sharded):,} arrays, such as {sharded[0]}, are sharded, so their "
+            "statistics are of this rank's part. For those of the whole, save the tree and pass "
+            "its path.",
             stacklevel=3,
         )
     return rows
 
 
 def summarize(_: Box, values: Array) -> Summary:
-    return merged(_summarize_strip(strip) for (strip,) in strips(values))
+    return merge_summaries(_summarize_strip(strip) for (strip,) in strips(values))
 
 
-def merged(summaries: Iterable[Summary]) -> Summary:
+def merge_summaries(summaries: Iterable[Summary]) -> Summary:
     return reduce(_merge, summaries, Summary())
 
 
 def _summarize_strip(values: Array) -> Summary:
     nans = infs = 0
-    values = real(values)
+    values = as_real(values)
     low, high = values.min().item(), values.max().item()
     if not (math.isfinite(low) and math.isfinite(high)):
         nans, infs = int(np.isnan(values).sum()), int(np.isinf(values).sum())
@@ -146,10 +164,10 @@ def _summarize_strip(values: Array) -> Summary:
         low, high = values.min().item(), values.max().item()
     zeros = int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0
     wide = values.astype(np.float64, copy=False)
-    mean, squared = total(wide) / wide.size, squares(wide)
+    mean, squared = sum_values(wide) / wide.size, sum_squares(wide)
     spread = squared - mean * mean * wide.size
     if not spread > squared * 1e-3:  # the subtraction has cancelled too many digits
-        spread = squares(wide - mean) if low < high else 0.0
+        spread = sum_squares(wide - mean) if low < high else 0.0
     return Summary(wide.size, low, high, mean, spread, squared, zeros, nans, infs)
 
 
@@ -181,26 +199,20 @@ def _summarize_update(
             seconds.append(_summarize_strip(v))
         step = np.sqrt(v)
         step += eps
-        squared += squares(np.divide(m, step, out=step))
-    return squared, merged(firsts), merged(seconds)
+        squared += sum_squares(np.divide(m, step, out=step))
+    return squared, merge_summaries(firsts), merge_summaries(seconds)
 
 
 def _adams(tree: Any) -> dict[Hashable, _Adam]:
     """The state of each weight that has Adam's, by the weight's identity."""
-    found: dict[Hashable, _Adam] = {}
-    optimizers = dict(walk(tree, is_optimizer))
-    for path, linked in links(tree).items():
-        by_name = groups(optimizers[path])
-        for name, entry in optimizers[path].get("state", {}).items():
-            if name in linked and name in by_name and is_array(weight := linked[name].leaf):
-                if adam := _adam(children(entry) or {}, by_name[name], tuple(weight.shape)):
-                    found[identity(weight)] = adam
-    return found
+    paired = (p for optimizer in pair_parameters(tree).values() for p in optimizer.values())
+    return {identity(p.leaf): adam for p in paired if is_array(p.leaf) and (adam := _adam(p))}
 
 
-def _adam(entry: Mapping[Any, Any], group: Mapping[Any, Any], shape: Any) -> _Adam | None:
+def _adam(parameter: Parameter) -> _Adam | None:
+    entry, group, shape = parameter.state, parameter.group, tuple(parameter.leaf.shape)
     moments = entry.get("exp_avg"), entry.get("max_exp_avg_sq", entry.get("exp_avg_sq"))
-    specs = [readable(moment, ()).spec for moment in moments if is_array(moment)]
+    specs = [require_source(moment, ()).spec for moment in moments if is_array(moment)]
     if len(specs) < 2 or not all(s.shape == shape and is_float(s.dtype) for s in specs):
         return None
     try:
@@ -217,5 +229,5 @@ def _adam(entry: Mapping[Any, Any], group: Mapping[Any, Any], shape: Any) -> _Ad
 def _number(value: Any) -> float:
     if not is_array(value):
         return float(value)
-    source = readable(value, ())
+    source = require_source(value, ())
     return float(source.take(Box.whole(source.spec.shape)).item())

@@ -1,7 +1,7 @@
 """Any lazy tree as a read-only zarr group of whole arrays, whatever its layout or pieces."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from ..format.form import Grid, even_chunk
 from ..format.manifest import folder_names
 from ..format.objects import ZARR_JSON, array_json, group_json
 from ..sharding.box import Box, cells, points
-from ..tree.nodes import children
+from ..tree.nodes import fold
+from ..tree.paths import Path
 from ..tree.values import dumps
 from .zarr_dtypes import register_dtype
 
@@ -24,12 +25,9 @@ def group(tree: Any) -> zarr.Group:
     return zarr.open_group(_TreeStore(tree), mode="r", zarr_format=3, use_consolidated=False)
 
 
-def _pruned(node: Any) -> Any:
-    """The arrays under `node` as nested dicts by folder name, or None if there are none."""
-    if isinstance(node, Source):
-        return node
-    below = children(node) or {}
-    found = zip(folder_names(below), map(_pruned, below.values()), strict=True)
+def _folder(_: Path, node: Any, below: dict[Hashable, Any]) -> dict[str, Any] | None:
+    """The children that hold arrays, by folder name, or None if there are none."""
+    found = zip(folder_names(below), below.values(), strict=True)
     return {name: child for name, child in found if child is not None} or None
 
 
@@ -46,8 +44,8 @@ class _TreeStore(Store):
 
     def __init__(self, tree: Any) -> None:
         super().__init__(read_only=True)
-        root = _pruned(tree) or {}
-        self._root = root if isinstance(root, dict) else {"~0": root}
+        root = fold(tree, lambda _, leaf: leaf if isinstance(leaf, Source) else None, _folder)
+        self._root = {"~0": root} if isinstance(root, Source) else root or {}
 
     def __eq__(self, other: object) -> bool:
         return self is other

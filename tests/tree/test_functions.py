@@ -1,8 +1,14 @@
+import gc
+import operator
+import weakref
+
 import numpy as np
 import pytest
+import torch
 
 import statetree as st
 from statetree import tree
+from statetree.tree.nodes import walk
 from tests.tree.corpus import TREES, Frozen, array, picture
 
 
@@ -128,3 +134,54 @@ def test_a_cycle_is_an_error_with_its_path():
     loop["a"].append(loop)
     with pytest.raises(ValueError, match="a/0 contains itself"):
         tree.map(str, loop)
+
+
+def test_flatten_gives_the_leaves_that_map_visits_and_unflatten_undoes_it(any_tree):
+    leaves, structure = tree.flatten(any_tree)
+    visited = [leaf for _, leaf in walk(any_tree) if leaf is not None]
+    assert list(map(id, leaves)) == list(map(id, tree.leaves(any_tree))) == list(map(id, visited))
+    back = tree.unflatten(structure, iter(leaves))
+    assert picture(back) == picture(any_tree)
+    assert tree.flatten(back)[1] == structure and hash(tree.flatten(back)[1]) == hash(structure)
+    with pytest.raises(ValueError, match="Too many leaves"):
+        tree.unflatten(structure, [*leaves, 1])
+
+
+def test_a_structure_keeps_no_array_alive():
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model, "frozen": Frozen(model.bias, 0), "own": st.PerRank(model.weight)}
+    leaves, structure = tree.flatten(st.capture(state))
+    references = [weakref.ref(leaf) for leaf in leaves if torch.is_tensor(leaf)]
+    del model, state, leaves
+    gc.collect()
+    assert [ref() for ref in references] == [None] * 4
+    assert list(tree.unflatten(structure, range(5))["model"].trainable()) == ["weight", "bias"]
+
+
+def test_reduce_goes_in_the_trees_order_and_skips_holes():
+    letters = {"z": "a", "y": [None, "b"]}
+    assert tree.reduce(operator.add, letters) == "ab"
+    assert tree.reduce(operator.add, letters, initializer=">") == ">ab"
+    assert tree.reduce(operator.add, {}, None) is None
+
+
+def test_merge_joins_mappings_at_every_depth_and_the_later_leaf_wins():
+    first = {"a": {"x": 1, "y": {"p": 2}}, "list": [1, 2], "leaf": 1, "node": {"x": 1}, "kept": 1}
+    later = {"a": {"y": {"q": 3}, "x": 4}, "list": [3], "leaf": {"x": 2}, "node": 2, "kept": None}
+    before = picture([first, later])
+    assert tree.merge(first, later) == later | {"a": {"x": 4, "y": {"p": 2, "q": 3}}, "kept": 1}
+    assert picture([first, later]) == before
+    assert tree.merge({"a": {"x": 1}}, {"a": 2}, {"a": {"y": 3}}) == {"a": {"y": 3}}
+    assert tree.merge() == {} and tree.merge(first)["a"] is not first["a"]
+
+
+def test_merged_checkpoints_stay_lazy_and_keep_their_facts(tmp_path):
+    base, tuned = torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 2)
+    tuned.weight.requires_grad_(False)
+    st.save({"model": base}, tmp_path / "base")
+    st.save({"model": st.capture(tuned).trainable(), "step": 1}, tmp_path / "tuned")
+    merged = tree.merge({"model": {}}, st.open(tmp_path / "base"), st.open(tmp_path / "tuned"))
+    assert isinstance(merged["model"]["bias"], st.LazyArray)
+    assert list(merged["model"].trainable()) == ["bias"]
+    model = st.restore({"model": torch.nn.Linear(2, 2), "step": 0}, merged)["model"]
+    assert torch.equal(model.weight, base.weight) and torch.equal(model.bias, tuned.bias)

@@ -27,9 +27,10 @@ MAX_DEPTH = 100
 
 T = TypeVar("T")
 Children = dict[Hashable, Any]
+
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 Structure = optree.PyTreeSpec
 ARRAY_TYPES: set[type] = set()  # those met so far, which spares asking whether they are nodes
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Root:
@@ -68,7 +69,7 @@ def is_registered_node(node: Any) -> bool:
 def children(node: Any) -> Children | None:
     """A node's children by key, in order, or None for a leaf."""
     kind = type(node)
-    if kind in _SCALARS or kind in ARRAY_TYPES:
+    if kind in SCALARS or kind in ARRAY_TYPES:
         return None
     if kind is dict or isinstance(node, State):
         return dict(node)
@@ -239,7 +240,7 @@ class Branch:
         """All that a checkpoint records of the node, beside its children."""
         node = self.node
         if isinstance(node, State):
-            own = vars(node).keys() - {"data", "members"}
+            own = vars(node).keys() - {"members"}
         else:
             own = {"maxlen", "default_factory", "_metadata"} if type(node) in _STANDARD else set()
             own |= {"which", "policy"} if isinstance(node, ByRank) else set()
@@ -284,7 +285,7 @@ def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any
         leaves: list[Any] = []
         parts = [_LEAF] * len(found)
         for i, leaf in enumerate(found):
-            if type(leaf) in _SCALARS:
+            if type(leaf) in SCALARS:
                 leaves.append(leaf)
             elif type(leaf := capture(leaf)) in ARRAY_TYPES or (below := children(leaf)) is None:
                 leaves.append(leaf)

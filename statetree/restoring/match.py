@@ -108,6 +108,8 @@ class Matcher:
         target, source = unwrap(target), unwrap(source)
         if isinstance(target, PerRank):
             return match_per_rank(self, target, source, path)
+        if type(target) is ByRank and self.pure and source is not ABSENT:  # from `abstract`
+            return self.replace(ABSENT, source, path)
         if type(source) is ByRank or isinstance(source, PerRank):
             source = own_value(self, source, path)
             if source is ABSENT:
@@ -152,7 +154,9 @@ class Matcher:
         for key, child in saved.items():
             if key not in below:
                 self.extra(child, (*path, key))
-        return Node(target, steps, in_place=not self.pure)
+        node = Node(target, steps, in_place=not self.pure)
+        make = self.pure and isinstance(target, ObjectState) and maker(target.meta.get("type"))
+        return MakeObject(make, node) if make else node
 
     def replace(self, old: Any, source: Any, path: Path, allocate: Allocate | None = None) -> Step:
         """Load `source` as it was saved, in place of `old`, which may be ABSENT.

@@ -1,4 +1,4 @@
-"""The `statetree` command. Each subcommand imports what it needs, so that `ls` starts quickly."""
+"""The `statetree` command. Nothing here loads torch or tensorstore, so `ls` starts quickly."""
 
 import os
 import warnings
@@ -22,11 +22,15 @@ from .sharding.spec import DType, as_dtype, dtype_name, is_float
 from .storage.folder import locate
 from .tree.nodes import unwrap, walk
 from .tree.outline import describe, outline, printable, sharding_text
-from .tree.paths import text
+from .tree.paths import Path, text
 from .tree.states import ModelState
-from .view.shell import print_error, print_json, print_lines, print_table
+from .view.shell import print_error, print_json, print_lines, print_table, print_warning
 from .view.stats import COLUMNS, select_leaves
-from .view.table import Table
+from .view.stats import stats as compute_stats
+from .view.diff import diff as compute_diff
+from .restoring.export import export
+from .restoring.verify import verify as verify_checkpoint
+from .view.table import Record, Table
 
 EXIT_OK, EXIT_FAILED, EXIT_USAGE = 0, 1, 2
 
@@ -107,11 +111,10 @@ def ls(
         rows = [_step_row(found) for found in sorted(steps, key=lambda found: found.number)]
         print_table(Table(("step", "state", "time", "metric"), rows), json, csv)
         return
-    rows = [_leaf_row(name, leaf) for name, leaf in _named_leaves(_open(path, step), only, skip)]
+    rows = [_leaf_row(*pair) for pair in select_leaves(_open(path, step), only, skip)]
     if json or csv:
-        print_table(
-            Table(("path", "dtype", "shape", "bytes", "sharding", "value"), rows), json, csv
-        )
+        columns = "path", "dtype", "shape", "bytes", "sharding", "value"
+        print_table(Table(columns, rows), json, csv)
         return
     for row in rows:
         is_array = row["dtype"] is not None
@@ -132,18 +135,17 @@ def show(
 ) -> None:
     """Show a checkpoint as a tree. Name one array, or give --index, to see values."""
     checkpoint, only = _open(path, step), _all_globs(globs, only)
-    chosen = _named_leaves(checkpoint, only, skip)
+    chosen = select_leaves(checkpoint, only, skip)
     is_one_array = bool(only) and len(chosen) == 1 and isinstance(chosen[0][1], LazyArray)
     if index is not None or is_one_array:
         _show_values([pair for pair in chosen if isinstance(pair[1], LazyArray)], index, json)
     elif json:
-        rows = [_leaf_row(name, leaf) for name, leaf in chosen]
+        rows = [_leaf_row(*pair) for pair in chosen]
         print_json({"path": checkpoint.path, "metadata": checkpoint.metadata, "leaves": rows})
     else:
         part = tree.select(checkpoint, only, skip=skip) if only or skip else checkpoint
-        print_lines(
-            outline(checkpoint.with_tree(unwrap(part)), most=None).splitlines(), heading=True
-        )
+        shown = outline(checkpoint.with_tree(unwrap(part)), most=None)
+        print_lines(shown.splitlines(), heading=True)
 
 
 @_command("stats run/100", "stats run/100 'model/*' --sort update", "stats run --step 100 --csv")
@@ -158,11 +160,9 @@ def stats(
     csv: Csv = False,
 ) -> None:
     """Print statistics of each array: its range, mean, norm, NaNs, and Adam's update."""
-    from .view.stats import stats
-
     if sort is not None:
         Table(COLUMNS, []).sort(sort)  # a mistyped column should not cost a pass over the data
-    table = stats(_open(path, step), _all_globs(globs, only), skip=skip)
+    table = compute_stats(_open(path, step), _all_globs(globs, only), skip=skip)
     print_table(table if sort is None else table.sort(sort), json, csv)
 
 
@@ -181,8 +181,6 @@ def diff(
     csv: Csv = False,
 ) -> None:
     """Print what differs from A to B, worst first; of a run alone, between its last two steps."""
-    from .view.diff import diff
-
     if b is None:
         steps = [step.number for step in _steps(a) if step.state == "whole"]
         if len(steps) < 2:
@@ -192,7 +190,7 @@ def diff(
         sides = _open(a, steps[-2]), _open(a, steps[-1])
     else:
         sides = _open(a, None), _open(b, None)
-    found = diff(*sides, _all_globs(globs, only), skip=skip, rtol=rtol, atol=atol)
+    found = compute_diff(*sides, _all_globs(globs, only), skip=skip, rtol=rtol, atol=atol)
     print_table(found, json, csv)
     raise typer.Exit(EXIT_FAILED if found else EXIT_OK)
 
@@ -244,15 +242,12 @@ def convert(
         raise ValueError(f"--layout is for statetree's own format, not for {to}.")
     checkpoint = _open(sources[0], step) if len(sources) == 1 else open(sources)
     part = tree.select(checkpoint, only or None, skip=skip) if only or skip else checkpoint
-    is_narrow = dtype is not None and dtype_name(_parse_float_dtype(dtype)).startswith(
-        ("float16", "float8")
-    )
+    cast = None if dtype is None else _parse_float_dtype(dtype)
+    is_narrow = cast is not None and dtype_name(cast).startswith(("float16", "float8"))
     if is_narrow and to is not Format.safetensors and _has_moments(part):
-        print_error(
-            "warning", f"{dtype} rounds Adam's small moments to 0: do not resume from this."
-        )
+        print_warning(f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
     if to is Format.statetree:
-        part = part if dtype is None else _cast(part, _parse_float_dtype(dtype))
+        part = part if cast is None else _cast(part, cast)
         save(
             part,
             destination,
@@ -261,10 +256,7 @@ def convert(
             layout=layout.value,
         )
     else:
-        from .restoring.export import export
-
-        options: dict[str, Any] = {"max_shard_size": max_shard_size, "overwrite": overwrite}
-        export(part, destination, to.value, dtype=dtype, **options)
+        export(part, destination, to.value, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite)
     if json:
         print_json({"source": checkpoint.path, "destination": destination, "format": to.value})
 
@@ -272,7 +264,7 @@ def convert(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. An error is one line, with no traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print_error("warning", message)
+        warnings.showwarning = lambda message, *_: print_warning(message)
         try:
             return app(arguments, prog_name="statetree", standalone_mode=False) or EXIT_OK
         except KeyboardInterrupt:
@@ -280,7 +272,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except Exception as error:
             if os.environ.get("STATETREE_TRACEBACK"):
                 raise
-            print_error("error", _message(error))
+            print_error(_message(error))
             return EXIT_FAILED if isinstance(error, CorruptError) else EXIT_USAGE
 
 
@@ -316,7 +308,7 @@ def _open(path: str, step: int | None) -> Checkpoint:
         return open(_step_path(path, step))
     steps = [found for found in _steps(path) if found.state != "unfinished"]
     for damaged in (found for found in steps[:-1] if found.state == "damaged"):
-        print_error("warning", f"Step {damaged.number} is passed over. {damaged.fault}")
+        print_warning(f"Step {damaged.number} is passed over. {damaged.fault}")
     return open(_step_path(path, steps[-1].number) if steps else path)
 
 
@@ -327,19 +319,13 @@ def _require_step(path: str, step: int) -> None:
         raise FileNotFoundError(f"{path} has no step {step}: {has}.")
 
 
-def _named_leaves(
-    source: Any, only: list[str] | None, skip: list[str] | None
-) -> list[tuple[str, Any]]:
-    return [(text(path), leaf) for path, leaf in select_leaves(source, only, skip)]
-
-
-def _step_row(step: Step) -> dict[str, Any]:
+def _step_row(step: Step) -> Record:
     time = datetime.fromtimestamp(step.time, UTC).isoformat("T", "seconds") if step.time else None
     return {"step": step.number, "state": step.state, "time": time, "metric": step.metric}
 
 
-def _leaf_row(path: str, leaf: Any) -> dict[str, Any]:
-    row = {"path": path, "dtype": None, "shape": None, "bytes": None, "sharding": None}
+def _leaf_row(path: Path, leaf: Any) -> Record:
+    row = {"path": text(path), "dtype": None, "shape": None, "bytes": None, "sharding": None}
     if not isinstance(leaf, LazyArray):
         return row | {"value": leaf}
     spec = leaf.spec
@@ -347,22 +333,22 @@ def _leaf_row(path: str, leaf: Any) -> dict[str, Any]:
     return row | facts | {"sharding": sharding_text(spec.sharding) or None, "value": None}
 
 
-def _show_values(arrays: list[tuple[str, LazyArray]], index: str | None, as_json: bool) -> None:
+def _show_values(arrays: list[tuple[Path, LazyArray]], index: str | None, as_json: bool) -> None:
     if not arrays:
         raise ValueError("--index is for arrays, and none is chosen.")
     rows = []
     for path, leaf in arrays:
-        key = index or "..."
+        name, key = text(path), index or "..."
         if index is None and leaf.size > 1 << 20:
             key = ",".join(f":{min(n, 4)}" for n in leaf.shape)
-            print_error("warning", f"Only [{key}] of {path} is shown; --index picks another part.")
+            print_warning(f"Only [{key}] of {name} is shown; --index picks another part.")
         try:
             values = np.asarray(leaf[_parse_index(key)])
         except IndexError as error:
-            raise ValueError(f"{path} is {leaf.spec}: {error}.") from None
+            raise ValueError(f"{name} is {leaf.spec}: {error}.") from None
         rows.append(_leaf_row(path, leaf) | {"value": values})
         if not as_json:
-            title = printable(f"{path}  {leaf.spec}" + f"  [{key}]" * (key != "..."))
+            title = printable(f"{name}  {leaf.spec}" + f"  [{key}]" * (key != "..."))
             print_lines([title, *str(values).splitlines()], heading=True)
     if as_json:
         print_json(rows)
@@ -382,13 +368,11 @@ def _parse_index(written: str) -> tuple[Any, ...]:
         raise ValueError(f"--index is such as 0:3,::2 or -1, got {written!r}.") from None
 
 
-def _verify_one(path: str, fault: str) -> dict[str, Any]:
-    from .restoring.verify import verify
-
+def _verify_one(path: str, fault: str) -> Record:
     try:
         if fault:
             raise CorruptError(fault)
-        verify(path)
+        verify_checkpoint(path)
     except CorruptError as error:
         return {"path": path, "ok": False, "damaged": error.leaves, "error": str(error)}
     return {"path": path, "ok": True, "damaged": [], "error": None}

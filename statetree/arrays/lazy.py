@@ -46,8 +46,14 @@ _METHODS = frozenset(
 class LazyArray(Source, NDArrayOperatorsMixin):
     """An array of an opened checkpoint. It is read only when indexed, and only in that part.
 
-    Any NumPy index works, and gives NumPy values: `leaf[:2, 0]`, or `leaf[...]` for all of it.
-    `shape`, `dtype` and `spec` read nothing. The class is public for annotations and `isinstance`.
+    Any NumPy index works, and gives NumPy values. `shape`, `dtype` and `spec` read nothing. The
+    class is public for annotations and `isinstance`.
+
+    Example:
+        ```python
+        leaf = statetree.open("run/100")["model"]["fc.weight"]
+        corner, whole = leaf[:2, :2], leaf[...]
+        ```
     """
 
     __slots__ = ()

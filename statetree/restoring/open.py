@@ -39,6 +39,12 @@ class Checkpoint(Root, Mapping[Any, Any]):
     Attributes:
         path: Where it was opened from.
         metadata: What `save` was given as `metadata=`. Neither is part of the tree's structure.
+
+    Example:
+        ```python
+        ckpt = statetree.open("run/100")
+        ckpt.metadata, ckpt["model"]["fc.weight"].shape
+        ```
     """
 
     def __init__(
@@ -140,7 +146,7 @@ def abstract(source: Any) -> Any:
 
     No array is read. Tied arrays share one `Spec` object, and no others do. An array that is
     sharded over this run's ranks keeps its sharding, so `load` gives this rank's `Shard` of it. A
-    saved array has none, whichever ranks saved it.
+    saved array has none, whichever ranks saved it, and what differed by rank loads as it was saved.
 
     Args:
         source: A path, an opened checkpoint, or any tree. Live objects are captured.

@@ -20,7 +20,7 @@ class Mesh:
     True
     """
 
-    __slots__ = ("_hash", "_json", "_places", "_ranks", "_axis_names")
+    __slots__ = ("_hash", "_json", "_positions", "_ranks", "_axis_names")
 
     def __init__(
         self, ranks: ArrayLike | Mapping[str, int], axis_names: Sequence[str] | str = ()
@@ -36,8 +36,8 @@ class Mesh:
             raise ValueError("A mesh needs at least one rank, and ranks are integers from 0 up.")
         if not grid.ndim == len(names) == len({n for n in names if isinstance(n, str)}) > 0:
             raise ValueError(f"A mesh of shape {grid.shape} needs one name per axis, got {names}.")
-        self._places = {rank: i for i, rank in enumerate(grid.ravel().tolist())}
-        if len(self._places) != grid.size:
+        self._positions = {rank: i for i, rank in enumerate(grid.ravel().tolist())}
+        if len(self._positions) != grid.size:
             raise ValueError("A rank stands twice in the mesh.")
         self._ranks = grid.astype(np.int64)
         self._ranks.flags.writeable = False
@@ -59,9 +59,9 @@ class Mesh:
 
     def coordinates(self, rank: int) -> dict[str, int] | None:
         """Where `rank` stands on each axis, or None if it is not in the mesh."""
-        if rank not in self._places:
+        if rank not in self._positions:
             return None
-        place = unravel(self._places[rank], self._ranks.shape)
+        place = unravel(self._positions[rank], self._ranks.shape)
         return dict(zip(self._axis_names, place, strict=True))
 
     def at(self, coordinates: Mapping[str, int]) -> tuple[int, ...]:
@@ -99,7 +99,7 @@ class Mesh:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Mesh, (self._ranks, self._axis_names)
 
     def __repr__(self) -> str:
@@ -144,7 +144,7 @@ class P(tuple[str | tuple[str, ...] | None, ...]):
         entry = self[axis] if axis < len(self) else None
         return (entry,) if isinstance(entry, str) else entry or ()
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
+    def __getnewargs__(self) -> tuple[object, ...]:
         return tuple(self)
 
     def __repr__(self) -> str:

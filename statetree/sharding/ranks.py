@@ -8,8 +8,8 @@ from typing import Any, Literal, overload
 # What becomes of a value that differs between ranks:
 #   "same"      an error at save time
 #   "declared"  the same, but a wrapper vouches for the replicas, so a sample is compared
-#   "small"     kept for every rank; rank 0's, with a warning, at another rank count
-#   "object"    kept for every rank; an error at another rank count
+#   "small"     kept for every rank; rank 0's, with a warning, at another world size
+#   "object"    kept for every rank; an error at another world size
 #   "local"     kept for every rank; an error under another sharding
 #   "own"       the user said so, with PerRank
 Policy = Literal["same", "declared", "small", "object", "local", "own"]
@@ -24,11 +24,11 @@ ADVICE = (
 class PerRank:
     """Marks `value` as different on every rank: each saves its own and gets its own back.
 
-    At another rank count, restoring is an error unless `resize` says what to do: "keep" leaves
+    At another world size, restoring is an error unless `resize` says what to do: "keep" leaves
     `value` as it is, and a function takes the list of saved values and returns this rank's.
     """
 
-    warning = ""  # given when the value is kept; takes the saved rank count
+    warning = ""  # given when the value is kept; takes the saved world size
 
     def __init__(
         self, value: Any, resize: Literal["keep"] | Callable[[list[Any]], Any] | None = None

@@ -137,6 +137,9 @@ def map_with_path(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 def leaves(tree: Any) -> list[Any]:
     """The leaves that `map` visits, in the tree's own order. A tied array comes under each name.
 
+    Args:
+        tree: Any tree. `None` is a hole, not a leaf; a `Shard` or a live object is one leaf.
+
     >>> leaves({"b": 1, "a": [2, None]})
     [1, 2]
     """
@@ -145,6 +148,9 @@ def leaves(tree: Any) -> list[Any]:
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The `leaves` of `tree`, and its structure: an `optree.PyTreeSpec` that holds none of them.
+
+    Args:
+        tree: Any tree. Structures are equal if their types, keys, key order and facts are.
 
     >>> values, structure = flatten({"b": 1, "a": [2, None]})
     >>> values, structure.num_leaves
@@ -161,7 +167,11 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    """Undo `flatten`: a tree of that `structure`, with one of `leaves` for each that it had.
+    """Undo `flatten`, with the same leaves or others.
+
+    Args:
+        structure: What `flatten` gave.
+        leaves: As many as the flattened tree had, in its order.
 
     >>> unflatten(flatten({"b": 1, "a": [2, None]})[1], "xy")
     {'b': 'x', 'a': ['y', None]}
@@ -170,7 +180,12 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
 
 def reduce(fn: Callable[[Any, Any], Any], tree: Any, initializer: Any = _UNSET) -> Any:
-    """Call `fn(result, leaf)` on each of the `leaves`, starting from `initializer` or the first.
+    """`functools.reduce` over the `leaves` of `tree`.
+
+    Args:
+        fn: Takes the result so far and a leaf, and gives the next result.
+        tree: Any tree.
+        initializer: The result to start from; by default, the first leaf.
 
     >>> reduce(lambda count, x: count + x.size, {"w": np.ones((2, 3)), "b": np.ones(2)}, 0)
     8
@@ -183,6 +198,9 @@ def merge(*trees: Any) -> Any:
 
     A list, or any other node that is no mapping, is taken whole. `None` is a hole, and replaces
     nothing. A model's or an optimizer's state keeps its type, and the facts about each entry.
+
+    Args:
+        *trees: Trees in memory or opened checkpoints, whose arrays stay lazy.
 
     >>> merge({"model": {"w": 1, "b": 2}, "step": 3}, {"model": {"b": 20, "lora": 40}})
     {'model': {'w': 1, 'b': 20, 'lora': 40}, 'step': 3}
@@ -199,7 +217,7 @@ def merge(*trees: Any) -> Any:
     def last(_: Path, nodes: list[Any]) -> Any:
         return next((node for node in reversed(nodes) if node is not None), None)
 
-    return fold([unwrap(tree) for tree in trees or [{}]], last, _merge_nodes, expand)
+    return fold([unwrap(tree) for tree in trees], last, _merge_nodes, expand) if trees else {}
 
 
 def _last_mappings(nodes: list[Any]) -> list[Mapping[Any, Any]]:
@@ -218,7 +236,7 @@ def _merge_nodes(_: Path, nodes: list[Any], new: Children) -> Any:
     base = max(mappings, key=lambda m: isinstance(m, State) * (1 if type(m) is Group else 2))
     if not isinstance(base, State):
         return rebuild(base, new) if is_keyed(base) else type(base)(new)
-    alike = [node for node in mappings if type(node) is type(base)]
+    alike: list[Any] = [node for node in mappings if type(node) is type(base)]
     notes = {key: note for node in alike for key, note in node.notes.items()}
     merged = type(base)(new, merge(*(node.meta for node in alike)), notes)
     for node in alike:

@@ -318,7 +318,7 @@ _in_order.__enter__()  # for good: nobody else uses this namespace
 optree.register_pytree_node(
     Opened,  # type: ignore[arg-type]
     attrgetter("parts"),
-    lambda record, new: record.unflatten(new),
+    lambda record, new: record.unflatten(new),  # type: ignore[union-attr]
     path_entry_type=optree.MappingEntry,
     namespace=OWN_NAMESPACE,
 )

@@ -95,9 +95,9 @@ def _blocks(sources: Sequence[Source]) -> Iterator[Box]:
             yield box.intersect(region) or box
 
 
-def _run(own: threading.local, batch: list[tuple[Pass, Box, list[Any], int]]) -> None:
+def _run(local: threading.local, batch: list[tuple[Pass, Box, list[Any], int]]) -> None:
     # A thread reads into the same memory each time: fresh pages cost more than the arithmetic.
-    buffers = vars(own).setdefault("buffers", [])
+    buffers = vars(local).setdefault("buffers", [])
     reads: list[Job] = []
     spare, buffers[:] = buffers[::-1], []
 

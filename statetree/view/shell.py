@@ -31,10 +31,14 @@ def print_lines(lines: Iterable[str], heading: bool = False) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def print_error(what: str, message: object) -> None:
+def print_error(message: object, level: str = "error") -> None:
     """One line on standard error."""
     line = " ".join(part.strip() for part in str(message).splitlines())
-    print(f"statetree: {what}: {printable(line)}", file=sys.stderr)
+    print(f"statetree: {level}: {printable(line)}", file=sys.stderr)
+
+
+def print_warning(message: object) -> None:
+    print_error(message, "warning")
 
 
 def print_json(value: Any) -> None:

@@ -34,7 +34,7 @@ COLUMNS = ("path", "dtype", "shape", *STATISTICS)
 
 
 class Summary(NamedTuple):
-    """Of some values: the first six fields are of the `finite` ones unpaired."""
+    """Of some values: the first six fields are of the `finite` ones alone."""
 
     finite: int = 0
     low: float = math.inf
@@ -105,10 +105,7 @@ def leaves_by_rank(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def measure(arrays: list[tuple[Path, Any]], tree: Any = None) -> list[Record]:
     """A row for each array, with updates from the optimizers of `tree`. Each is read once."""
-    keys = [identity(leaf) for _, leaf in arrays]
-    sources = {
-        key: require_source(leaf, path) for key, (path, leaf) in zip(keys, arrays, strict=True)
-    }
+    sources = {identity(leaf): require_source(leaf, path) for path, leaf in arrays}
     adams = {key: adam for key, adam in _adams(tree).items() if key in sources}
     passes, unpaired = [], dict(sources)
     for adam in adams.values():
@@ -126,7 +123,8 @@ def measure(arrays: list[tuple[Path, Any]], tree: Any = None) -> list[Record]:
             summaries.setdefault(identity(moment), merge_summaries(block[at] for block in found))
 
     rows, sharded = [], []
-    for key, (path, _) in zip(keys, arrays, strict=True):
+    for path, leaf in arrays:
+        key = identity(leaf)
         spec, summary = sources[key].spec, summaries[key]
         row = {"path": text(path), "dtype": dtype_name(spec.dtype), "shape": spec.shape}
         row |= summary.columns()
@@ -136,9 +134,8 @@ def measure(arrays: list[tuple[Path, Any]], tree: Any = None) -> list[Record]:
             sharded.append(text(path))
     if sharded:
         warnings.warn(
-            f"{len(sharded):,} arrays, such as {sharded[0]}, are sharded, so their "
-            "statistics are of this rank's part. For those of the whole, save the tree and pass "
-            "its path.",
+            f"{len(sharded):,} arrays, such as {sharded[0]}, are sharded, so their statistics are "
+            "of this rank's part. For those of the whole, save the tree and pass its path.",
             stacklevel=3,
         )
     return rows

@@ -254,7 +254,8 @@ tree = st.open("c")
 @pytest.mark.parametrize("package, module", [("jax", "tree_util"), ("torch", "utils._pytree")])
 def test_the_order_of_imports_does_not_matter(package, module, first, tmp_path):
     theirs = f"""
-assert "{package}" not in sys.modules and importlib.util.find_spec("{package}").loader.get_filename()
+assert "{package}" not in sys.modules
+assert importlib.util.find_spec("{package}").loader.get_filename()
 import {package}
 assert type({package}.__loader__) is type({package}.__spec__.loader) is type(numpy.__loader__)
 """

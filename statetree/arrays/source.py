@@ -1,7 +1,7 @@
 """The source protocol: an array that can be read box by box, wherever it lives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -99,6 +99,14 @@ def overflowed(result: Array, values: Array) -> bool:
     """Whether a cast of `values` to floats made a finite one infinite or NaN."""
     finite = np.isfinite(result)
     return not finite.all() and bool(np.isfinite(values[~finite]).any())
+
+
+def same_values(a: Source, b: Source, boxes: Iterable[Box]) -> bool:
+    """Whether two arrays of one shape agree in `boxes`: bit for bit, if they have one dtype."""
+    parts = (block for box in boxes for block in blocks(box, BLOCK // 8))
+    if a.spec.dtype != b.spec.dtype:
+        return all(np.array_equal(a.take(part), b.take(part)) for part in parts)
+    return all(a.take(part).tobytes() == b.take(part).tobytes() for part in parts)
 
 
 def span_jobs(

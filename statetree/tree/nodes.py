@@ -195,15 +195,19 @@ def transform(
     stop: Callable[[Any], bool] | None = None,
     path: Path = (),
     above: tuple[int, ...] = (),
+    build: Callable[[Any, Children], Any] = rebuild,
 ) -> Any:
-    """A tree like `tree`, with `fn(path, leaf)` in place of each leaf that `walk` would yield."""
+    """A tree like `tree`, with `fn(path, leaf)` in place of each leaf that `walk` would yield.
+
+    `build(node, children)` makes each new node.
+    """
     tree = unwrap(tree)
     below = None if stop and stop(tree) else children(tree)
     if below is None:
         return fn(path, tree)
     above = descend(tree, path, above)
-    new = {key: transform(child, fn, stop, (*path, key), above) for key, child in below.items()}
-    return rebuild(tree, new)
+    new = {k: transform(child, fn, stop, (*path, k), above, build) for k, child in below.items()}
+    return build(tree, new)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -17,6 +17,13 @@ def shown(path: Path) -> str:
     return text(path) if path else "the tree's root"
 
 
+def first_few(names: Iterable[str], limit: int, separator: str = ", ") -> str:
+    """The first `limit` of `names` for a message, and a count of the rest: "a, b and 3 more"."""
+    listed = list(names)
+    rest = len(listed) - limit
+    return separator.join(listed[:limit]) + f" and {rest:,} more" * (rest > 0)
+
+
 class Selection:
     """The paths that match one of `only`, if that is given, and none of `skip`.
 

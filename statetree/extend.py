@@ -18,7 +18,7 @@ from .arrays.local import (
     is_array,
     local,
 )
-from .arrays.source import Array, Source, as_boxes, copy, overflowed, span_jobs
+from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_values, span_jobs
 from .arrays.staging import from_host, host_values, read_jobs
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
@@ -40,9 +40,10 @@ from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
 from .tree.codec import MALFORMED, decode, encode, ungroup
-from .tree.nodes import MAX_DEPTH, Root, children, descend, is_stateful, rebuild, unwrap, walk
+from .tree.nodes import MAX_DEPTH, Root, children, is_stateful, rebuild, transform, unwrap, walk
 from .tree.opaque import Opaque
 from .tree.outline import describe
-from .tree.paths import Path, shown, text
+from .tree.paths import Path, first_few, shown, text
 from .tree.states import Group, Member, ModelState, ObjectState, OptimizerState, State, versioned
 from .tree.values import Doc, TorchValue, Unstorable, dumps, encode_value
+from .tree.wrappers import WRAPPERS, is_wrapped, match_keys, match_versions, without_wrappers

@@ -20,16 +20,16 @@ from statetree.extend import (
     StateTreeError,
     rank_text,
     resolve,
+    transform,
     walk,
 )
 
 from ..pytorch.dtensors import is_dtensor_type
-from ..pytorch.flat_state import mapped
 from ..pytorch.tensors import TENSOR
 from . import models, optimizers_in, sharded
 from .entries import counterparts, nested
 from .subject import Subject, collective, empty_as
-from .transfer import Items, Pool, settled
+from .transfer import Items, Pool, for_this_rank
 
 
 def from_state_dict(
@@ -88,18 +88,18 @@ def _readings(subject: Subject, sd: Any, optimizer: Any) -> dict[str, Any]:
         _require_sharded(subject, "local")
         entries = models.from_local(subject, sd)
         return {"local model": partial(_model_items, subject, sd, entries)}
-    plain = settled(dict(sd))
+    plain = for_this_rank(dict(sd))
     leaves = [leaf for _, leaf in walk(plain) if sharded.is_sharded(leaf)]
     kind = "sharded" if leaves else "full"
     if leaves:
         _require_sharded(subject, kind)
     if optimizers_in.is_optimizer_dict(plain):
         read = partial(_shard, subject, leaves)
-        found = optimizers_in.readings(subject, mapped(plain, read), optimizer)
+        found = optimizers_in.readings(subject, transform(plain, read), optimizer)
         kinds = {"whole": f"{kind} optimizer", "local": "local optimizer"}
         return {kinds[key]: partial(reading.items, subject) for key, reading in found.items()}
     entries = {name: plain[key] for key, name in subject.names_of(plain).items()}
-    entries = mapped(entries, partial(_shard, subject, leaves))
+    entries = transform(entries, partial(_shard, subject, leaves))
     return {f"{kind} model": partial(_model_items, subject, sd, entries)}
 
 

@@ -1,20 +1,23 @@
 """Model dicts: keys and shapes checked against the model, and FSDP1's flat ones taken apart."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from statetree.extend import (
-    BLOCK,
+    WRAPPERS,
     Box,
     MismatchError,
     Source,
     as_local,
     as_source,
-    blocks,
     describe,
+    first_few,
     identity,
     is_array,
+    match_versions,
+    same_values,
     versioned,
+    without_wrappers,
 )
 
 from ..pytorch import flat_units, names
@@ -23,10 +26,10 @@ from ..pytorch.flat_modules import unwrapped
 from ..pytorch.flat_state import data_of
 from ..pytorch.flat_units import FLAT_PARAM
 from . import sharded
-from .subject import Subject, is_dense, listing
+from .subject import Subject, is_dense
 
-# Children under which wrappers keep their modules, and which the wrappers leave out of keys.
-_HIDDEN = "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+# The parts of a module's path that the wrappers themselves leave out of keys.
+_HIDDEN = WRAPPERS["FullyShardedDataParallel"], WRAPPERS["ActivationWrapper"]
 
 
 def mismatch(
@@ -34,10 +37,14 @@ def mismatch(
 ) -> MismatchError:
     lines = [f"  {name}: {why}" for name, why in list(misshapen.items())[:20]]
     lines += [f"  ... and {len(misshapen) - 20:,} more"] * (len(misshapen) > 20)
-    lines += [f"  It lacks {listing(missing)}."] * bool(missing)
-    lines += [f"  It has {listing(extra)}, for which there is no place."] * bool(extra)
+    lines += [f"  It lacks {_some(missing)}."] * bool(missing)
+    lines += [f"  It has {_some(extra)}, for which there is no place."] * bool(extra)
     text = "\n".join([head, *lines, *[advice] * bool(advice)])
     return MismatchError(text, map(str, missing), map(str, extra), map(str, misshapen))
+
+
+def _some(keys: Iterable[Hashable]) -> str:
+    return first_few(map(repr, keys), 4)
 
 
 def check(subject: Subject, entries: Mapping[Any, Any], versions: Any, what: str) -> None:
@@ -60,7 +67,7 @@ def check(subject: Subject, entries: Mapping[Any, Any], versions: Any, what: str
     if missing or extra or misshapen:
         head = f"This {what} does not fit the {subject.kind} that came with it."
         if not covered:
-            head = f"Found a dict of {listing(entries)}, which is no state of this {subject.kind}."
+            head = f"Found a dict of {_some(entries)}, which is no state of this {subject.kind}."
         raise mismatch(head, missing, extra, misshapen)
 
 
@@ -82,21 +89,15 @@ def _equal(a: Any, b: Any) -> bool:
         return True
     first, second = as_source(a), as_source(b)
     boxes = [Box.whole(first.spec.shape)] if isinstance(a, Source) else dict(as_local(a).boxes())
-    parts = (block for box in boxes for block in blocks(box, BLOCK // 8))
-    return all(first.take(box).tobytes() == second.take(box).tobytes() for box in parts)
+    return same_values(first, second, boxes)
 
 
 def read_versions(subject: Subject, sd: Any) -> dict[str, Any]:
     """The versions of the modules, by canonical name: the dict's, or else the model's."""
-    versions = dict(subject.state.meta["versions"])
     metadata = getattr(sd, "_metadata", None) or getattr(sd, "meta", {}).get("versions", {})
-    for path, facts in metadata.items():  # a wrapper comes before the module that it wraps
-        kept = ".".join(p for p in path.split(".") if p not in (*_HIDDEN, "_orig_mod"))
-        for name in (names.canonical(subject.model, kept), kept.removeprefix("module").lstrip(".")):
-            if name in versions:
-                versions[name] = dict(facts)
-                break
-    return versions
+    saved = {names.canonical(subject.model, path): dict(facts) for path, facts in metadata.items()}
+    versions: dict[str, Any] = subject.state.meta["versions"]
+    return versions | dict(match_versions(saved, versions))
 
 
 def with_versions(subject: Subject, entries: Mapping[str, Any], saved: Mapping[str, Any]) -> Any:
@@ -118,9 +119,9 @@ def _flat_keys(subject: Subject) -> dict[str, Unit]:
     """FSDP1's sharded units, by their keys in a local dict."""
     paths = {id(module): raw for _, raw, module in names.walk(subject.model)}
     return {
-        ".".join(p for p in (paths[id(u.wrapper)] + FLAT_PARAM).split(".") if p not in _HIDDEN): u
-        for u in subject.units
-        if u.mesh and not flat_units.is_fairscale(u.wrapper)
+        without_wrappers(paths[id(unit.wrapper)] + FLAT_PARAM, _HIDDEN): unit
+        for unit in subject.units
+        if unit.mesh and not flat_units.is_fairscale(unit.wrapper)
     }
 
 

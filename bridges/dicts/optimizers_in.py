@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from statetree.extend import MismatchError, Path, ceil_div, describe, identity, is_array, text, walk
+from statetree.extend import (
+    MismatchError,
+    Path,
+    ceil_div,
+    describe,
+    identity,
+    is_array,
+    text,
+    transform,
+    walk,
+)
 
 from ..pytorch import flat_state
 from ..pytorch.flat import Part, span
@@ -107,7 +117,7 @@ def _untied(entry: Mapping[Any, Any], name: Hashable) -> dict[Any, Any]:
     def own(_: Path, leaf: Any) -> Any:
         return leaf.detach().clone() if type(leaf) is torch.Tensor and not leaf.ndim else leaf
 
-    return flat_state.mapped(dict(entry), own)  # type: ignore[no-any-return]
+    return transform(dict(entry), own)  # type: ignore[no-any-return]
 
 
 def readings(subject: Subject, sd: Mapping[str, Any], optimizer: Any) -> dict[str, Reading]:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from statetree.extend import Path
+from statetree.extend import Path, transform
 
 from ..pytorch import flat_state
 from ..pytorch.flat_optimizers import part_of
@@ -79,7 +79,7 @@ def share(groups: Groups, state: dict[Any, Any], zeros: Callable[[Path, Any], An
         having = [(part.piece.shape, entry) for part, entry in members.values() if entry]
         cut = flat_state.elementwise(having)
         for name in (name for name in members if having and not state.get(name)):
-            state[name] = flat_state.mapped(
+            state[name] = transform(
                 having[0][1],
                 lambda key, leaf, name=name, cut=cut: (  # type: ignore[misc]
                     zeros(("state", name, *key), leaf) if key in cut else copy.deepcopy(leaf)

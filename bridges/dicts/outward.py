@@ -7,16 +7,26 @@ from typing import Any
 
 from torch import nn
 
-from statetree.extend import Box, BoxSharding, ModelState, Path, Shard, Spec, as_local, unwrap, walk
+from statetree.extend import (
+    Box,
+    BoxSharding,
+    ModelState,
+    Path,
+    Shard,
+    Spec,
+    as_local,
+    transform,
+    unwrap,
+    walk,
+)
 
 from ..pytorch import flat_units
 from ..pytorch.dtensors import is_dtensor_type
-from ..pytorch.flat_state import mapped
 from ..pytorch.tensors import TENSOR
 from . import models, optimizers_in, optimizers_out, sharded
 from .entries import counterparts, nested
 from .subject import Groups, Subject, collective, empty_as
-from .transfer import Items, Pool, settled
+from .transfer import Items, Pool, for_this_rank
 
 KINDS = {
     "plain": ("full", "named"),
@@ -95,7 +105,7 @@ def _check_arguments(
 
 
 def _items(subject: Subject, state: Any, optimizer: Any, is_model: bool) -> tuple[Items, Groups]:
-    meta, entries = getattr(state, "meta", {}), settled(dict(state))
+    meta, entries = getattr(state, "meta", {}), for_this_rank(dict(state))
     items: Items
     if is_model:
         versions = models.read_versions(subject, state)
@@ -162,7 +172,7 @@ class Layout:
                 return leaf.data.view(leaf.shape)
             return sharded.to_fsdp1(leaf, unit) if (unit := self._unit(path)) else leaf
 
-        return mapped(item, change, root)
+        return transform(item, change, path=root)
 
 
 def _optimizer_dict(

@@ -1,6 +1,6 @@
 """The live model that a state dict is about: its names, its shardings and its ranks."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from statetree.extend import (
     as_local,
     is_array,
     join_background_save,
+    match_keys,
     require_kind,
 )
 
@@ -55,24 +56,17 @@ class Subject:
         return part if isinstance(part, Part) else None
 
     def names_of(self, keys: Iterable[Any]) -> dict[Any, Any]:
-        """The canonical name for each key of a dict. A key that is none of ours stays as it is.
+        """The canonical name for each key of a dict, which may come from under other wrappers."""
 
-        The dict may come from this model under other wrappers, whose prefix then goes.
-        """
-        keys, ours = list(keys), self._names
-
-        def name(key: Any, prefix: str) -> Any:
-            if not isinstance(key, str) or not key.startswith(prefix):
+        def name(key: Any) -> Any:
+            if not isinstance(key, str):
                 return key
-            key = key.removeprefix(prefix)
-            return ours.get(key) or (key if key in self.state else names.canonical(self.model, key))
+            own = self._names.get(key)
+            return own or (key if key in self.state else names.canonical(self.model, key))
 
-        prefixes = "", "module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."
-        for prefix in prefixes:
-            found = {key: name(key, prefix) for key in keys}
-            if any(n in self.state for n in found.values()):
-                return found
-        return {key: key for key in keys}
+        found = {key: name(key) for key in keys}
+        bare = match_keys(found.values(), self.state)
+        return {key: bare[name] for key, name in found.items()}
 
     @cached_property
     def ties(self) -> list[list[str]]:
@@ -186,8 +180,3 @@ def collective(ranks: tuple[int, ...], name: str, timeout: float) -> Iterator[Ca
 
 def _rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-
-
-def listing(keys: Mapping[Any, Any] | Sequence[Any]) -> str:
-    shown = ", ".join(map(repr, list(keys)[:4]))
-    return shown + f" and {len(keys) - 4:,} more" * (len(keys) > 4)

@@ -4,7 +4,7 @@ Structure and plain values travel as JSON through the call. Array data goes from
 leaf at a time, so a rank holds no more than what it had and what it is meant to get.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,7 +30,6 @@ from statetree.extend import (
     StateTreeError,
     as_local,
     as_source,
-    children,
     decode,
     dtype_name,
     dumps,
@@ -43,12 +42,12 @@ from statetree.extend import (
     rebuild,
     run_jobs,
     shown,
+    transform,
     ungroup,
     walk,
 )
 
 from ..pytorch.devices import synchronize
-from ..pytorch.flat_state import mapped
 from .link import Link
 from .subject import is_dense, ranks_of, sharding_of
 
@@ -71,23 +70,25 @@ class Elsewhere(Source):
         raise ValueError(f"This rank holds no part of an array {self.spec}.")
 
 
-def settled(node: Any) -> Any:
-    """`node` in plain containers, with this rank's value wherever ranks saved different ones."""
-    if isinstance(node, PerRank):
-        return settled(node.value)
-    if isinstance(node, ByRank | ObjectState):
-        loaded = load(node)
+def for_this_rank(tree: Any) -> Any:
+    """`tree` in plain containers, with this rank's value wherever ranks saved different ones."""
+
+    def own_value(_: Path, node: Any) -> Any:
+        if isinstance(node, PerRank):
+            return for_this_rank(node.value)
+        loaded = load(node) if isinstance(node, ByRank | ObjectState) else node
         if isinstance(loaded, ByRank):
             raise StateTreeError(
                 f"This state holds a value for each of {len(node)} ranks, and there is another "
                 "number now. Leave it out with statetree.tree.select(state, skip=...)."
             )
         return loaded.value if isinstance(loaded, PerRank) else loaded
-    below = children(node)
-    if below is None:
-        return node
-    new = {key: settled(child) for key, child in below.items()}
-    return ungroup(node, new, CLASSES) if isinstance(node, Group) else rebuild(node, new)
+
+    def build(node: Any, new: dict[Hashable, Any]) -> Any:
+        return ungroup(node, new, CLASSES) if isinstance(node, Group) else rebuild(node, new)
+
+    whole = PerRank | ByRank | ObjectState
+    return transform(tree, own_value, lambda node: isinstance(node, whole), build=build)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Pool:
         items = {}
         for path, doc in ((decode(key), doc) for key, doc in joined):
             theirs = partial(decode, doc, lambda array: Elsewhere(Spec(*array["form"])))
-            items[path] = mine[path] if path in mine else settled(theirs())
+            items[path] = mine[path] if path in mine else for_this_rank(theirs())
         specs = {k: Spec(shape, dtype, Sharding.from_json(at)) for k, shape, dtype, at in uneven}
         return Pool(call, items, specs)
 
@@ -152,7 +153,7 @@ class Pool:
             targets[label] = leaf if serves else _copy(leaf, targets[label])
             call.progress()
         return {
-            root: mapped(item, lambda path, leaf: targets.get(repr(path), leaf), root)
+            root: transform(item, lambda path, leaf: targets.get(repr(path), leaf), path=root)
             for root, item in self.items.items()
         }
 

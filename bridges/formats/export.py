@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path as FilePath
@@ -26,17 +26,19 @@ from statetree.extend import (
     as_source,
     children,
     copy,
-    descend,
     dtype_name,
     encode,
+    first_few,
     has_data,
     identity,
     is_array,
     is_float,
+    is_wrapped,
     overflowed,
     rebuild,
     shown,
     text,
+    transform,
     ungroup,
     unwrap,
     versioned,
@@ -47,49 +49,42 @@ from . import dcp, safetensors, staging, torch_save
 
 # Where trainers keep the model: our habit, Lightning's, Composer's, and PyTorch's two tutorials'.
 _MODEL_PATHS = "model", "state_dict", "state/model", "model_state_dict", "app/model"
-_WRAPPED = re.compile(r"module\.|(.+\.)?_orig_mod\.")
 _HUB_FILES = re.compile(r"(\w+_)?config\.json|tokenizer.*")
 
 
 def write(
     tree: Any, path: FilePath, to: str, dtype: DType | None, limit: int, overwrite: bool
 ) -> None:
-    notes: dict[str, list[Path]] = {}
-    plain = _Plain(dtype, notes)
+    converter = _Converter(dtype)
     stage: AbstractContextManager[FilePath] = staging.new_file(path, overwrite)
     saved: Any
     if to == "safetensors":
-        saved = _named_arrays(tree, plain, notes)
+        saved = _named_arrays(tree, converter)
         safetensors.check(saved)
-        fill: Any = partial(safetensors.write, saved)
+        fill: Callable[..., object] = partial(safetensors.write, saved)
         if path.suffix != ".safetensors":
             stage = staging.new_folder(path, overwrite, safetensors.FILES, _HUB_FILES)
             fill = partial(safetensors.write_folder, saved, limit)
     elif to == "dcp":
-        saved = plain(tree)
+        saved = converter.convert(tree)
         if not isinstance(saved, Mapping):
             raise TypeError("DCP holds a dict. Put the tree in one, under a name.")
         stage = staging.new_folder(path, overwrite, dcp.FILES)
         fill = partial(dcp.write, dcp.by_key(saved))
     else:
-        saved = plain(tree)
+        saved = converter.convert(tree)
         fill = partial(torch_save.write_file, saved)
     sizes = {id(leaf): leaf.spec.nbytes for _, leaf in walk(saved) if isinstance(leaf, Source)}
     with stage as out, Progress("Exporting", sum(sizes.values())) as progress:
-        for note, paths in notes.items():
-            warnings.warn(f"{note}: {_some(map(shown, paths))}.", stacklevel=3)
+        for note, paths in converter.notes.items():
+            warnings.warn(f"{note}: {first_few(map(shown, paths), 8)}.", stacklevel=3)
         fill(out, progress.advance)
-        if named := [shown(cast.path) for cast in plain.casts if cast.overflowed]:
+        if named := [shown(cast.path) for cast in converter.casts if cast.overflowed]:
             warnings.warn(
-                f"Values too large for {dtype} became infinite or NaN in: {_some(named)}. "
-                "bfloat16 has the range of float32.",
+                f"Values too large for {dtype} became infinite or NaN in: "
+                f"{first_few(named, 8)}. bfloat16 has the range of float32.",
                 stacklevel=3,
             )
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:8]) + f", and {len(listed) - 8:,} more" * (len(listed) > 8)
 
 
 class _Cast(Source):
@@ -103,26 +98,25 @@ class _Cast(Source):
             self.overflowed = True
 
 
-class _Plain:
+class _Converter:
     """Gives built-in containers, plain values, and one source for each array or tie."""
 
-    def __init__(self, dtype: DType | None, notes: dict[str, list[Path]]) -> None:
-        self._dtype, self._notes = dtype, notes
+    def __init__(self, dtype: DType | None) -> None:
+        self._dtype = dtype
+        self.notes: dict[str, list[Path]] = {}  # each warning, with the paths that it is about
         self._sources: dict[Hashable, Source] = {}
         self.casts: list[_Cast] = []
 
-    def __call__(self, node: Any, path: Path = (), above: tuple[int, ...] = ()) -> Any:
-        node = unwrap(node)
-        if is_array(node):
-            return self._array(node, path)
-        if isinstance(node, PerRank | ByRank):
-            return self(self._of_ranks(node, path), path, above)
-        below = children(node)
-        if below is None:
-            encode(node, root=path)  # raises for what is no plain value
-            return node
-        above = descend(node, path, above)
-        return _container(node, {k: self(v, (*path, k), above) for k, v in below.items()})
+    def convert(self, tree: Any, path: Path = ()) -> Any:
+        return transform(tree, self._leaf, _differs_by_rank, path, build=_container)
+
+    def _leaf(self, path: Path, leaf: Any) -> Any:
+        if is_array(leaf):
+            return self._array(leaf, path)
+        if _differs_by_rank(leaf):
+            return self.convert(self._of_ranks(leaf, path), path)
+        encode(leaf, root=path)  # raises for what is no plain value
+        return leaf
 
     def _of_ranks(self, node: PerRank | ByRank, path: Path) -> Any:
         if isinstance(node, PerRank):
@@ -134,7 +128,7 @@ class _Plain:
             value = next(node.values[place] for place in node.which if place is not None)
         else:
             note, value = "These are exported as lists, with each rank's value", list(node)
-        self._notes.setdefault(note, []).append(path)
+        self.notes.setdefault(note, []).append(path)
         return value
 
     def _array(self, array: Any, path: Path) -> Source:
@@ -155,6 +149,10 @@ class _Plain:
         return self._sources[key]
 
 
+def _differs_by_rank(node: Any) -> bool:
+    return isinstance(node, PerRank | ByRank)
+
+
 def _container(node: Any, below: dict[Any, Any]) -> Any:
     if isinstance(node, ModelState):
         return versioned(below, node.meta["versions"]) if "versions" in node.meta else below
@@ -169,18 +167,18 @@ def _container(node: Any, below: dict[Any, Any]) -> Any:
     return below
 
 
-def _named_arrays(tree: Any, plain: _Plain, notes: dict[str, list[Path]]) -> dict[str, Source]:
+def _named_arrays(tree: Any, converter: _Converter) -> dict[str, Source]:
     """The tree's model under its own names or, if it has none, every array under a dotted path."""
     root, node = _model_in(tree)
     left_out = list(_tops(tree, root))
     arrays: dict[str, Source] = {}
     paths: dict[str, Path] = {}
-    for start, part in walk(node, lambda node: isinstance(node, ByRank | PerRank)):
+    for start, part in walk(node, _differs_by_rank):
         # An opaque leaf may be a tensor, so it is refused rather than left out.
         if not (is_array(part) or isinstance(part, ByRank | PerRank | Opaque)):
             left_out.append((*root, *start))
             continue
-        for path, leaf in walk(plain(part, (*root, *start)), path=start):
+        for path, leaf in walk(converter.convert(part, (*root, *start)), path=start):
             name = ".".join(map(str, path))
             if not isinstance(leaf, Source):
                 left_out.append((*root, *path))
@@ -190,12 +188,12 @@ def _named_arrays(tree: Any, plain: _Plain, notes: dict[str, list[Path]]) -> dic
                 arrays[name] = leaf
     if not arrays or "" in arrays:
         raise ValueError("safetensors holds arrays by name, and the source has no named array.")
-    if not isinstance(node, ModelState) and all(map(_WRAPPED.match, arrays)):
+    if not isinstance(node, ModelState) and all(map(is_wrapped, arrays)):
         note = "from_pretrained will not know names with a wrapper's prefix (see tree.rename)"
-        notes[note] = list(paths.values())[:1]
+        converter.notes[note] = list(paths.values())[:1]
     if left_out:
         what = f"only the model at {text(root)}" if root else "only arrays"
-        notes[f"The safetensors hold {what}, and leave out"] = left_out
+        converter.notes[f"The safetensors hold {what}, and leave out"] = left_out
     return arrays
 
 

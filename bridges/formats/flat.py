@@ -4,7 +4,6 @@ A local dict holds one flat array for each wrapped module (a unit): its paramete
 the model's order. So a model of the same architecture names them, however it is wrapped now.
 """
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
@@ -30,12 +29,12 @@ from statetree.extend import (
     rebuild,
     shown,
     unwrap,
+    without_wrappers,
 )
 
 from .arrays import Pieces, Reshaped
 
 FLAT = "_flat_param"
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 class Part(NamedTuple):
@@ -107,7 +106,7 @@ def _replace(name: Callable[[Any, Any, Path], Any], saved: Any, target: Any, pat
 
 
 def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, list[Unit]]:
-    entries = {_WRAPPERS.sub("", key): value for key, value in saved.items()}
+    entries = {without_wrappers(key): value for key, value in saved.items()}
     flats = {k.removesuffix(FLAT): entries.pop(k) for k in list(entries) if k.endswith(FLAT)}
     ranks = next(iter(flats.values())).ranks
     ties: dict[Hashable, list[str]] = {}

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from statetree.extend import (
+    Box,
     ByRank,
     CorruptError,
     Group,
@@ -15,12 +16,14 @@ from statetree.extend import (
     StateTreeError,
     children,
     cover_fault,
+    first_few,
     rebuild,
+    same_values,
     shown,
     walk,
 )
 
-from .arrays import Pieces, Strided, contents
+from .arrays import Pieces, Strided
 from .flat import FLAT, Unnamed
 
 _SMALL = 1 << 20  # an array that may stand for the other ranks' at another rank count
@@ -45,8 +48,7 @@ def join(trees: Sequence[Any], names: Sequence[str]) -> Any:
         f" It was saved one file a rank, and the files of ranks {missing[:8]} of {count} are "
         "missing: pass them all, as in statetree.open([files])."
     )
-    where = names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
-    return _Joiner(where, advice * bool(missing)).join(trees, ())
+    return _Joiner(first_few(names, 1), advice * bool(missing)).join(trees, ())
 
 
 class _Joiner:
@@ -138,14 +140,10 @@ def _equal(a: Any, b: Any) -> bool:
     if a.spec != b.spec:
         return False
     if isinstance(a, Strided) and isinstance(b, Strided) and a.storage.crc:
-        if (
-            len({(x.storage.crc, x.storage.size, x.offset, x.strides, x.flags) for x in (a, b)})
-            == 1
-        ):
+        views = {(x.storage.crc, x.storage.size, x.offset, x.strides, x.flags) for x in (a, b)}
+        if len(views) == 1:
             return True  # without reading every rank's copy of a large array
-    return all(
-        x == y for x, y in zip(map(bytes, contents(a)), map(bytes, contents(b)), strict=True)
-    )
+    return same_values(a, b, [Box.whole(a.spec.shape)])
 
 
 def _lazy(node: Any, below: dict[Any, Any]) -> Any:

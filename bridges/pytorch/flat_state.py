@@ -14,14 +14,13 @@ from statetree.extend import (
     Doc,
     Path,
     as_source,
-    children,
     describe,
     dumps,
     encode,
     identity,
     is_array,
-    rebuild,
     text,
+    transform,
     walk,
 )
 
@@ -32,14 +31,6 @@ Entry = Mapping[Any, Any]
 
 # torch.optim's scalars, which a 0-d parameter's shape cannot tell from its moments.
 SCALARS = (("step",), ("mu_product",), ("eta",), ("mu",))
-
-
-def mapped(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """`node` with `change(path, leaf)` for each leaf."""
-    below = children(node)
-    if below is None:
-        return change(path, node)
-    return rebuild(node, {key: mapped(child, change, (*path, key)) for key, child in below.items()})
 
 
 def elementwise(entries: Iterable[tuple[Sequence[int], Entry]]) -> set[Path]:
@@ -62,7 +53,7 @@ def split(entry: Entry, part: Part, cut: set[Path]) -> dict[Any, Any]:
         # their one counter once for each.
         return part(leaf) if key in cut else leaf.detach().clone()
 
-    return mapped(dict(entry), change)  # type: ignore[no-any-return]
+    return transform(dict(entry), change)  # type: ignore[no-any-return]
 
 
 def blank(part: Part, dtype: torch.dtype) -> torch.Tensor:
@@ -104,7 +95,7 @@ def join(
                 target.copy_(value)
         return tensor
 
-    return mapped(dict(having[0][1]), change) if having else {}
+    return transform(dict(having[0][1]), change) if having else {}
 
 
 def data_of(leaf: Any) -> Any:

@@ -1,21 +1,14 @@
-"""Canonical names: those of the bare module, found by walking modules and never by editing text."""
+"""Canonical names: those of the bare module, found by walking the live modules."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from torch import Tensor, nn
 
+from statetree.extend import WRAPPERS, without_wrappers
+
 # Modules, each with its canonical prefix and its real one.
 Modules = Sequence[tuple[str, str, nn.Module]]
-
-# Wrapper class: the attribute under which it keeps the module that it wraps.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-}
 
 
 def wrapped_name(module: nn.Module) -> str | None:
@@ -26,8 +19,8 @@ def wrapped_name(module: nn.Module) -> str | None:
 @lru_cache(maxsize=256)
 def _wrapped_name(cls: type) -> str | None:
     for kind in cls.__mro__:
-        if kind.__name__ in _WRAPPERS and kind.__module__.startswith("torch."):
-            return _WRAPPERS[kind.__name__]
+        if kind.__name__ in WRAPPERS and kind.__module__.startswith("torch."):
+            return WRAPPERS[kind.__name__]
     return None
 
 
@@ -44,7 +37,7 @@ def tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def in_keys(prefix: str) -> str:
     """A module's real prefix as state dicts have it: activation checkpointing hides its part."""
-    return prefix.replace(_WRAPPERS["ActivationWrapper"] + ".", "")
+    return without_wrappers(prefix, [WRAPPERS["ActivationWrapper"]])
 
 
 def walk(module: nn.Module, name: str = "", raw: str = "") -> Iterator[tuple[str, str, nn.Module]]:

@@ -1,21 +1,27 @@
 """Saved state in the plain containers that a framework's hooks and loaders expect."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import statetree as st
-from statetree.extend import ModelState, ObjectState, State, bridge_of, children, rebuild, versioned
+from statetree.extend import (
+    ModelState,
+    ObjectState,
+    State,
+    bridge_of,
+    rebuild,
+    transform,
+    versioned,
+)
 
 
 def load_plain(source: Any) -> Any:
     """`source` read whole, with a state dict wherever a live object was saved."""
-    return _plain(st.load({"value": source})["value"])  # on its own, a str would be a path
+    tree = st.load({"value": source})["value"]  # on its own, a str would be a path
+    return transform(tree, lambda _, leaf: leaf, lambda x: bool(bridge_of(x)), build=_container)
 
 
-def _plain(node: Any) -> Any:
-    below = None if bridge_of(node) else children(node)
-    if below is None:
-        return node
-    new = {key: _plain(child) for key, child in below.items()}
+def _container(node: Any, new: dict[Hashable, Any]) -> Any:
     if isinstance(node, ModelState):
         return versioned(new, node.meta.get("versions", {}))
     if isinstance(node, ObjectState):

@@ -8,7 +8,7 @@ from ..live.protocol import LiveOptimizer, Slot
 from ..tree.nodes import Children, children, is_keyed
 from ..tree.paths import Path, shown
 from ..tree.states import OptimizerState
-from .match_names import unwrapped
+from ..tree.wrappers import match_keys
 from .match_ranks import own
 from .matching import ABSENT, Build, Matching, given
 
@@ -56,8 +56,8 @@ def _adopt(saved: Saved, mine: set[Hashable]) -> None:
     """Bring a state dict of PyTorch's own under the names `mine`, where it says enough for that."""
     keys = [key for group in saved.groups for key in group["params"]]
     listed = [name for group in saved.groups for name in group.get("param_names", ())]
-    names = unwrapped(keys, mine)
-    if len(set(listed)) == len(keys) and set((found := unwrapped(listed, mine)).values()) <= mine:
+    names = match_keys(keys, mine)
+    if len(set(listed)) == len(keys) and set((found := match_keys(listed, mine)).values()) <= mine:
         names = {key: found[name] for key, name in zip(keys, listed, strict=True)}
     for group in saved.groups:
         group["params"] = [names[key] for key in group["params"]]

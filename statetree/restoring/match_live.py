@@ -10,8 +10,9 @@ from ..sharding.ranks import ByRank, PerRank
 from ..tree.nodes import Children, children, is_keyed
 from ..tree.paths import Path, shown
 from ..tree.states import ModelState, ObjectState, State
+from ..tree.wrappers import match_keys, match_versions
 from .match_arrays import match_array
-from .match_names import keyed_like, unwrapped, without_wrappers
+from .match_names import keyed_like
 from .match_optimizer import match_optimizer
 from .match_ranks import own
 from .matching import ABSENT, STILL_META, Build, Matching, built, given
@@ -99,12 +100,8 @@ def _saved_model(source: Any, state: ModelState) -> tuple[Children, Mapping[str,
     saved, versions = children(source) or {}, _versions(source)
     if isinstance(source, ModelState):
         return saved, versions
-    mine = state.meta.get("versions", {})
-    if versions and versions.keys() - mine.keys():
-        # A wrapper is listed before the module that it wraps, so the module's version stands.
-        bare = {without_wrappers(name): version for name, version in versions.items()}
-        versions = {name: bare[key] for name in mine if (key := without_wrappers(name)) in bare}
-    names = unwrapped(saved, state)
+    versions = versions and match_versions(versions, state.meta.get("versions", {}))
+    names = match_keys(saved, state)
     return {names[key]: entry for key, entry in saved.items()}, versions
 
 

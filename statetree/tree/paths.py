@@ -17,11 +17,11 @@ def shown(path: Path) -> str:
     return text(path) if path else "the tree's root"
 
 
-def first_few(names: Iterable[str], limit: int, separator: str = ", ") -> str:
+def first_few(names: Iterable[str], limit: int) -> str:
     """The first `limit` of `names` for a message, and a count of the rest: "a, b and 3 more"."""
     listed = list(names)
     rest = len(listed) - limit
-    return separator.join(listed[:limit]) + f" and {rest:,} more" * (rest > 0)
+    return ", ".join(listed[:limit]) + f" and {rest:,} more" * (rest > 0)
 
 
 class Selection:

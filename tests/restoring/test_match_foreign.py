@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import statetree as st
-from statetree.restoring.match_names import unwrapped
 from statetree.restoring.report import Report
+from statetree.tree.wrappers import match_keys
 from tests.training import adam, build, by_name, mlp, snapshot, train, trained
 from tests.trees import assert_same
 
@@ -108,7 +108,7 @@ def test_only_torchs_own_optimizers_get_moments_in_their_parameters_dtype():
     ],
 )
 def test_a_wrappers_part_goes_from_a_key_only_where_there_is_no_doubt(keys, names, expected):
-    assert list(unwrapped(keys, names).values()) == expected
+    assert list(match_keys(keys, names).values()) == expected
 
 
 def test_module_versions_are_found_under_a_prefix():

@@ -6,8 +6,8 @@ from torch import nn
 
 from statetree.extend import TIMEOUT
 
-from .dicts import outward
-from .dicts.inward import from_state_dict
+from .dicts import convert
+from .dicts.convert import from_state_dict
 
 __all__ = ["from_state_dict", "to_state_dict"]
 
@@ -30,4 +30,4 @@ def to_state_dict(
     Every rank of the model calls this. With `rank0_only` the first of them gets a full dict, on
     the CPU, and the others None.
     """
-    return outward.to_state_dict("fsdp1", state, model, optimizer, kind, rank0_only, timeout)
+    return convert.to_state_dict("fsdp1", state, model, optimizer, kind, rank0_only, timeout)

@@ -22,7 +22,7 @@ from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_value
 from .arrays.staging import from_host, host_values, read_jobs
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
-from .live.protocol import Bridge, Live, LiveModel, LiveOptimizer, Owners, Slot, shard_rule
+from .live.protocol import Bridge, Live, LiveModel, LiveOptimizer, Owners, shard_rule
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call

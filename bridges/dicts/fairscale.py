@@ -13,7 +13,7 @@ from torch import nn
 from statetree.extend import MismatchError, Shape
 
 from ..pytorch import names
-from .subject import Subject
+from .models import WrappedModel
 
 OWN_KEYS = "param_id_map", "uncollected_local_ids"
 
@@ -22,30 +22,30 @@ OWN_KEYS = "param_id_map", "uncollected_local_ids"
 Cursor = tuple[tuple[tuple[str, int, int], ...], int]
 
 
-def order(subject: Subject, sd: Mapping[str, Any]) -> list[str]:
+def order(wrapped: WrappedModel, sd: Mapping[str, Any]) -> list[str]:
     """The name for each position."""
     units = [unit for _, unit in sorted(sd["param_id_map"].items())]
     shapes = [_shapes(sd["state"].get(position, {})) for position in range(len(units))]
-    state = subject.state
+    state = wrapped.state
     parameters = {
         tie[0]: tuple(state[tie[0]].shape)
-        for tie in subject.ties
+        for tie in wrapped.ties
         if state.notes[tie[0]] in ("parameter", "frozen")
     }
     if len(units) != len(parameters):
         raise MismatchError(
             f"This optimizer dict of fairscale's lists {len(units)} parameters, and the "
-            f"{subject.kind} has {len(parameters)}."
+            f"{wrapped.class_name} has {len(parameters)}."
         )
-    by_piece = {part.piece: name for name in parameters if (part := subject.part(name))}
-    wrapped = [by_piece[piece] for unit in subject.units for piece in unit.pieces]
-    starts = list(accumulate((len(unit.pieces) for unit in subject.units), initial=0))
+    by_piece = {part.piece: name for name in parameters if (part := wrapped.part(name))}
+    in_units = [by_piece[piece] for unit in wrapped.units for piece in unit.pieces]
+    starts = list(accumulate((len(unit.pieces) for unit in wrapped.units), initial=0))
     is_wrapped_alike = starts[-1] == len(units) and all(
         stop in _ends(units, start) for start, stop in pairwise(starts)
     )
-    if is_wrapped_alike and all(map(_fits, (parameters[name] for name in wrapped), shapes)):
-        return wrapped
-    modules = [(name, module) for name, _, module in names.walk(subject.model) if name]
+    if is_wrapped_alike and all(map(_fits, (parameters[name] for name in in_units), shapes)):
+        return in_units
+    modules = [(name, module) for name, _, module in names.walk(wrapped.module) if name]
     lists = {name for name, module in modules if isinstance(module, nn.ModuleList | nn.ModuleDict)}
     found = _orders(parameters, units, shapes, never=lists)  # they have no forward pass to wrap
     if len(found) > 1:
@@ -61,8 +61,8 @@ def order(subject: Subject, sd: Mapping[str, Any]) -> list[str]:
     if len(found) != 1:
         raise MismatchError(
             f"This optimizer dict of fairscale's has no names, and its shapes fit "
-            f"{'several ways' if found else 'no way'} of wrapping the {subject.kind}. Pass the "
-            "model wrapped as it was when the dict was made."
+            f"{'several ways' if found else 'no way'} of wrapping the {wrapped.class_name}. "
+            "Pass the model wrapped as it was when the dict was made."
         )
     return list(found[0])
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from statetree.extend import Box, Mesh, MismatchError, NamedSharding, P, Shape, Shard
 
-from ..pytorch import flat_units
+from ..pytorch import flat
 from ..pytorch.dtensors import is_dtensor_type, mesh_of
 from ..pytorch.flat import Unit
 
@@ -21,7 +21,7 @@ def is_sharded(value: Any) -> bool:
     return is_sharded_tensor(value) or is_dtensor_type(type(value))
 
 
-def other_count(kind: str, saved: int, now: int) -> MismatchError:
+def other_world_size(kind: str, saved: int, now: int) -> MismatchError:
     return MismatchError(
         f"This {kind} state dict was made on {_ranks(saved)}, and the model is sharded over {now}. "
         f"To reshard it, convert it on {_ranks(saved)} with from_state_dict and statetree.save the "
@@ -54,12 +54,12 @@ def from_sharded_tensor(tensor: Any, mesh: Mesh, kind: str, others: Iterable[Any
     shape, count = tuple(tensor.size()), mesh.ranks.shape[-1]
     sharding, mine = rows(mesh, shape)
     if (size := tensor._process_group.size()) != count:
-        raise other_count(kind, size, count)
+        raise other_world_size(kind, size, count)
     boxes = [_box(shard) for shard in tensor.metadata().shards_metadata]
     if sorted(b for b in boxes if b.size) != list(sharding.touching(shape, Box.whole(shape))):
         saved = max(len(t.metadata().shards_metadata) for t in others if is_sharded_tensor(t))
         if saved != count:
-            raise other_count(kind, saved, count)
+            raise other_world_size(kind, saved, count)
         raise MismatchError(f"A ShardedTensor of shape {shape} is not cut as FSDP1 cuts: by rows.")
     local = [shard for shard in tensor.local_shards() if shard.tensor.numel()]
     if [_box(shard.metadata) for shard in local] != [mine] * bool(mine.size):
@@ -76,7 +76,7 @@ def check_dtensor(tensor: Any, rank_sets: set[frozenset[int]]) -> None:
     """Raise unless `tensor` is this rank's part of an array on one of the model's `rank_sets`."""
     mesh, counts = mesh_of(tensor.device_mesh), set(map(len, rank_sets))
     if mesh.ranks.size not in counts:
-        raise other_count("sharded", mesh.ranks.size, max(counts))
+        raise other_world_size("sharded", mesh.ranks.size, max(counts))
     # A mesh that was pickled remembers where its rank stood.
     place, was = mesh.coordinates(dist.get_rank()), tensor.device_mesh.get_coordinate()
     ranks = frozenset(mesh.ranks.ravel().tolist())
@@ -86,7 +86,7 @@ def check_dtensor(tensor: Any, rank_sets: set[frozenset[int]]) -> None:
 
 def to_fsdp1(shard: Shard, unit: Unit) -> Any:
     """What FSDP1 puts in a sharded dict for this rank's rows."""
-    device_mesh = flat_units.device_mesh(unit)
+    device_mesh = flat.device_mesh(unit)
     if device_mesh is None:
         return to_sharded_tensor(shard.data, shard.shape, unit)
     from torch.distributed import tensor

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from math import prod
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from statetree.extend import (
     span_jobs,
 )
 
+from ..layouts import c_strides
 from .files import File
 
 # Unwanted bytes that are cheaper to read through than to skip with another request.
@@ -107,7 +107,7 @@ class Strided(Foreign):
 
 
 class Pieces(Foreign):
-    """An array of which each box is an array of its own. `saver` is `(rank, rank count)`."""
+    """An array of which each box is an array of its own. `saver` is `(rank, world size)`."""
 
     def __init__(
         self,
@@ -172,10 +172,6 @@ class LowBit(Foreign):
 
     def coded(self, box: Box) -> Iterator[CodedPiece]:
         yield self._piece
-
-
-def c_strides(shape: Shape) -> Shape:
-    return tuple(prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _halves(box: Box, axis: int) -> Iterator[Box]:

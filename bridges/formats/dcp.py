@@ -1,4 +1,7 @@
-"""torch.distributed.checkpoint: a pickled index, and files of `torch.save`d chunks end to end."""
+"""torch.distributed.checkpoint: a pickled index, and files of `torch.save`d chunks end to end.
+
+DCP keeps a flat list of leaves, and every dict key as text.
+"""
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -12,6 +15,7 @@ from statetree.extend import (
     CodedPiece,
     CorruptError,
     Folder,
+    Group,
     Job,
     Opaque,
     Path,
@@ -24,7 +28,7 @@ from statetree.extend import (
     text,
 )
 
-from . import dcp_keys, pickles, torch_save
+from . import pickles, torch_save
 from .arrays import Foreign, Pieces, Storage
 from .files import File
 from .pickles import Call, Record, Unreadable, instance, name_of
@@ -39,6 +43,8 @@ _PACKAGE = "torch.distributed.checkpoint"
 _CHUNK = 256 << 20  # dcp.load reads a chunk whole, on each rank that wants any of it
 
 Place = tuple[File, int, int]  # a file, an offset and a length
+
+_NUMBER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 
 
 class _Chunk(Foreign):
@@ -82,7 +88,7 @@ def read(folder: Folder, name: str) -> Any:
             tuple(paths.get(key, (key,))): _leaf(key, entry, places)
             for key, entry in metadata.fields["state_dict_metadata"].items()
         }
-        return dcp_keys.nest(leaves)
+        return _nest(leaves)
 
 
 def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[Hashable, Place]:
@@ -139,7 +145,7 @@ class _Cut(Source):
 def by_key(tree: Mapping[Any, Any]) -> dict[str, tuple[Path, Any]]:
     """The leaves, with their paths, under the dotted keys that DCP would give them."""
     leaves: dict[str, tuple[Path, Any]] = {}
-    for path, leaf in dcp_keys.flatten(tree):
+    for path, leaf in _flatten(tree):
         first, _ = leaves.setdefault(key := ".".join(map(str, path)), (path, leaf))
         if first is not path:
             raise ValueError(f"DCP would call both {text(first)} and {text(path)} {key!r}.")
@@ -205,3 +211,77 @@ def _tensor_entry(spec: Spec, boxes: list[Box]) -> Call:
             for box in boxes
         ],
     )
+
+
+def _flatten(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """As DCP does: it looks into every dict, and into the lists that hold a dict or a tensor."""
+    if isinstance(node, Mapping):
+        for key, child in node.items():
+            yield from _flatten(child, (*path, str(key)))
+    elif isinstance(node, list) and any(map(_opens_a_list, node)):
+        for place, child in enumerate(node):
+            yield from _flatten(child, (*path, place))
+    else:
+        yield path, node
+
+
+def _opens_a_list(item: Any) -> bool:
+    if isinstance(item, list):
+        return any(map(_opens_a_list, item))
+    return isinstance(item, Mapping | Source)
+
+
+class _Branch(dict[Any, Any]):
+    """A level that paths went through, as opposed to a dict that was saved whole."""
+
+
+def _nest(leaves: Mapping[Path, Any]) -> Any:
+    root = _Branch()
+    for path, leaf in leaves.items():
+        node = root
+        for key in path[:-1]:
+            node = node.setdefault(key, _Branch())
+        node[path[-1]] = leaf
+    return _settle(root)
+
+
+def _settle(node: Any) -> Any:
+    if type(node) is not _Branch:
+        return node
+    below = {key: _settle(child) for key, child in node.items()}
+    if below and all(type(key) is int for key in below):
+        if max(below) > len(below) + 10_000:
+            raise ValueError("a list is longer than what was saved of it")
+        return [below.get(place, {}) for place in range(max(below) + 1)]  # DCP drops empty dicts
+    if _is_flat_optimizer(below):
+        return _optimizer(below)
+    if "param_groups" in below:
+        below.setdefault("state", {})
+    if not (below and all(_NUMBER.fullmatch(key) for key in below)):
+        return below
+    # Arrays under "0", "1", ... are a ParameterList's. Other such keys most likely were numbers,
+    # as a scheduler's milestones and an optimizer's positions are; a target's own keys decide.
+    is_model = all(isinstance(child, Source) for child in below.values())
+    return Group({key if is_model else int(key): below[key] for key in below}, {"text_keys": True})
+
+
+def _is_flat_optimizer(below: Mapping[str, Any]) -> bool:
+    """Saved with `flatten_optimizer_state_dict=True`, as torchtitan does."""
+    return any(re.fullmatch(r"param_groups\..+\.lr", key) for key in below) and all(
+        re.fullmatch(r"(state|param_groups)\..+\..+", key) for key in below
+    )
+
+
+def _optimizer(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """That form repeats the options for each parameter: those with equal ones make a group."""
+    parts: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for key, value in flat.items():
+        part, _, rest = key.partition(".")
+        name, _, entry = rest.rpartition(".")
+        parts[part].setdefault(name, {})[entry] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for name, options in parts["param_groups"].items():
+        values = {k: v[...] if isinstance(v, Source) else v for k, v in options.items()}  # type: ignore[index]
+        same = repr(sorted(values.items()))
+        groups.setdefault(same, options | {"params": []})["params"].append(name)
+    return {"state": parts["state"], "param_groups": list(groups.values())}

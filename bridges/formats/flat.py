@@ -32,12 +32,11 @@ from statetree.extend import (
     without_wrappers,
 )
 
+from ..layouts import FLAT_PARAM, memory_order
 from .arrays import Pieces, Reshaped
 
-FLAT = "_flat_param"
 
-
-class Part(NamedTuple):
+class Position(NamedTuple):
     """Where a parameter lies in a flat array: the arguments of `Reshaped`."""
 
     shape: Shape
@@ -45,7 +44,7 @@ class Part(NamedTuple):
     axes: Shape = ()
 
 
-Unit = dict[Hashable, Part]
+Unit = dict[Hashable, Position]
 OpenLive = Callable[[Any], Live | None]
 
 
@@ -107,7 +106,9 @@ def _replace(name: Callable[[Any, Any, Path], Any], saved: Any, target: Any, pat
 
 def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, list[Unit]]:
     entries = {without_wrappers(key): value for key, value in saved.items()}
-    flats = {k.removesuffix(FLAT): entries.pop(k) for k in list(entries) if k.endswith(FLAT)}
+    flats = {
+        k.removesuffix(FLAT_PARAM): entries.pop(k) for k in list(entries) if k.endswith(FLAT_PARAM)
+    }
     ranks = next(iter(flats.values())).ranks
     ties: dict[Hashable, list[str]] = {}
     for name, leaf in model.items():
@@ -130,12 +131,12 @@ def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, lis
             has_slices = True
         elif around:
             prefix = max(around, key=len)
-            part = units.setdefault(prefix, {})[names[0]] = Part(shape, ends[prefix], axes)
+            part = units.setdefault(prefix, {})[names[0]] = Position(shape, ends[prefix], axes)
             entries |= dict.fromkeys(names, Reshaped(flats[prefix].parts[0], *part))
             ends[prefix] += prod(shape)
     for prefix, flat in flats.items():
         if ends[prefix] != flat.parts[0].size and (ends[prefix] or not has_slices):
-            raise _misfit((*path, prefix + FLAT), flat.parts[0].size, ends[prefix])
+            raise _misfit((*path, prefix + FLAT_PARAM), flat.parts[0].size, ends[prefix])
     # The order of `model.parameters()` under FSDP1: a unit comes before those inside it.
     order = [_module_order(model, prefix) for prefix in units]
     in_order = [unit for _, unit in sorted(zip(order, units.values(), strict=True))]
@@ -143,12 +144,9 @@ def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, lis
 
 
 def _axes(leaf: Any) -> Shape:
-    """FSDP1 flattens a parameter in memory order, which for channels-last is not C order."""
-    if order := getattr(leaf, "order", None):  # the model is itself under FSDP1
-        return tuple(order)
-    if getattr(leaf, "is_contiguous", lambda: True)():
-        return ()
-    return tuple(sorted(range(leaf.ndim), key=lambda axis: -leaf.stride(axis)))
+    if hasattr(leaf, "stride") and not leaf.is_contiguous():
+        return memory_order(leaf.shape, leaf.stride())
+    return tuple(getattr(leaf, "order", None) or ())  # the model may itself be under FSDP1
 
 
 def _module_order(model: ModelState, prefix: str) -> tuple[int, int]:
@@ -173,7 +171,7 @@ def _name_optimizer(
         groups = [{**groups[0], "params": listed}]
     elif counts == list(map(len, live.groups)):
         units = [
-            {at: Part(slot.spec.shape, 0, axes.get(slot.names[0], ()))}
+            {at: Position(slot.spec.shape, 0, axes.get(slot.names[0], ()))}
             for at, slot in enumerate(slots)
         ]
     else:
@@ -202,7 +200,7 @@ def _split(entries: list[Mapping[Any, Any]], unit: Unit, path: Path) -> dict[Has
             value = _joined(parts, padded if _size(parts) == padded else size, (*path, key))
         for name, part in unit.items():
             # A step that the parameters shared becomes a leaf of each, or it would stay shared.
-            place = part if is_split else Part(())
+            place = part if is_split else Position(())
             named[name][key] = Reshaped(value, *place) if isinstance(value, Source) else value
     return named
 

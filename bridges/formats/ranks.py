@@ -23,10 +23,11 @@ from statetree.extend import (
     walk,
 )
 
+from ..layouts import FLAT_PARAM
 from .arrays import Pieces, Strided
-from .flat import FLAT, Unnamed
+from .flat import Unnamed
 
-_SMALL = 1 << 20  # an array that may stand for the other ranks' at another rank count
+_SMALL = 1 << 20  # an array that may stand for the other ranks' at another world size
 _ABSENT: Any = object()
 
 
@@ -61,7 +62,9 @@ class _Joiner:
         first = present[0]
         if all(isinstance(node, Pieces) for node in present):
             whole = self._whole(present, path)
-            is_flat = path and isinstance(path[-1], str) and path[-1].rpartition(".")[2] == FLAT
+            is_flat = (
+                path and isinstance(path[-1], str) and path[-1].rpartition(".")[2] == FLAT_PARAM
+            )
             return Unnamed("flat parameter", [whole], len(nodes)) if is_flat else whole
         levels = [{} if node is _ABSENT else children(node) for node in nodes]
         is_dict = all(isinstance(node, Mapping) for node in present)

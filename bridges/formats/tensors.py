@@ -9,14 +9,15 @@ from statetree.extend import (
     CodedPiece,
     Coding,
     DType,
+    Mesh,
     Shape,
     Spec,
     as_dtype,
-    ceil_div,
     dtype_name,
 )
 
-from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided, c_strides
+from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding
+from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided
 from .pickles import STORAGE, Call, Reader, Record, Unreadable, name_of
 
 _STORAGES = {
@@ -36,7 +37,6 @@ _STORAGES = {
 _UNTYPED = "torch.storage.UntypedStorage"
 _DTYPES = {storage: dtype for dtype, storage in _STORAGES.items()} | {_UNTYPED: "uint8"}
 _REBUILD = "torch._utils._rebuild_"
-_LOW_BITS = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}
 
 
 class TensorReader(Reader):
@@ -108,8 +108,10 @@ def _subclass(read: TensorReader, record: Record) -> Any:
     if name.startswith("torch.distributed.") and last == "DTensor":
         record.state = state
         return _dtensor(read, Spec(shape_of(args[2]), dtype_of(args[1])), record.fields)
-    if name.startswith("torchao.") and last in _LOW_BITS:
-        return _low_bit(read, Spec(shape_of(args[2]), dtype_of(args[1])), _LOW_BITS[last], state)
+    if name.startswith("torchao.") and last in LOW_BIT_CLASSES:
+        return _low_bit(
+            read, Spec(shape_of(args[2]), dtype_of(args[1])), LOW_BIT_CLASSES[last], state
+        )
     raise Unreadable(name)
 
 
@@ -127,25 +129,26 @@ def _sharded(read: TensorReader, shards: list[Record], whole: Record, group: Rec
 
 def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
     layout = fields["_spec"].fields
-    mesh = layout["mesh"].fields
-    sizes, place = _mesh_shape(mesh), mesh["_coordinate_on_dim"]
+    saved = layout["mesh"].fields
+    sizes, place = _mesh_shape(saved), saved["_coordinate_on_dim"]
     if place is None:  # this rank is not on the mesh
         return Pieces(spec, [])
-    plain: list[Shape] = []
-    strided: list[Shape] = []
-    for placement, size, at in zip(layout["placements"], sizes, place, strict=True):
-        kind = name_of(placement).rpartition(".")[2]
-        if kind == "Shard" or (kind == "_StridedShard" and not strided):
-            (plain if kind == "Shard" else strided).append((placement.fields["dim"], size, at))
-        elif kind != "Replicate":
-            raise Unreadable("DTensor", f"its placement is {kind}")
-    offset, shape = [0] * len(spec.shape), list(spec.shape)
-    for axis, size, at in plain + strided:  # FSDP2 cuts what tensor parallelism has left it
-        step = ceil_div(shape[axis], size)
-        skip = min(step * at, shape[axis])
-        offset[axis], shape[axis] = offset[axis] + skip, min(step, shape[axis] - skip)
-    piece = Box(tuple(offset), tuple(shape)), read.array(fields["_local_tensor"])
-    return Pieces(spec, [piece], (mesh["_rank"], prod(sizes)) if "_rank" in mesh else None)
+    axes = tuple(map(str, range(len(sizes))))
+    mesh = Mesh.from_json({"axes": axes, "shape": sizes, "first": 0, "strides": c_strides(sizes)})
+    sharding = named_sharding(mesh, list(map(_split, layout["placements"])), len(spec.shape))
+    if sharding is None:
+        raise Unreadable("DTensor", "its placement is _StridedShard")
+    (rank,) = mesh.at(dict(zip(axes, place, strict=True)))
+    piece = sharding.regions(spec.shape, rank)[0], read.array(fields["_local_tensor"])
+    return Pieces(spec, [piece], (saved["_rank"], prod(sizes)) if "_rank" in saved else None)
+
+
+def _split(placement: Record) -> Split:
+    kind = name_of(placement).rpartition(".")[2]
+    if kind not in ("Replicate", "Shard", "_StridedShard"):
+        raise Unreadable("DTensor", f"its placement is {kind}")
+    fields = placement.fields
+    return None if kind == "Replicate" else (fields["dim"], fields.get("split_factor", 1))
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:

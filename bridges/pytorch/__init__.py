@@ -6,7 +6,7 @@ import torch
 
 from statetree.extend import ArrayKind, Bridge, in_place
 
-from . import fsdp1, loaders, modules, optimizers, sparse, subclasses, zero
+from . import flat_modules, flat_optimizers, loaders, modules, optimizers, sparse, subclasses, zero
 from .devices import get_rng, set_rng, synchronize
 from .dtensors import DTENSOR, is_dtensor_type
 from .permuted import PERMUTED, PermutedShard
@@ -20,15 +20,14 @@ MAKERS = {sparse.NAME: sparse.make, subclasses.NAME: subclasses.make}
 
 # The first bridge that matches is used.
 BRIDGES = (
-    *fsdp1.BRIDGES,
-    *zero.BRIDGES,
-    *subclasses.BRIDGES,
-    *loaders.BRIDGES,
+    Bridge(flat_modules.is_flat_model, lambda x, _: flat_modules.FlatModule(x), is_model=True),
+    Bridge(flat_optimizers.is_flat_optimizer, flat_optimizers.FlatOptimizer.open),
+    Bridge(zero.is_zero, zero.Zero),
+    Bridge(subclasses.is_wrapper, lambda tensor, _: subclasses.Wrapper(tensor)),
+    Bridge(loaders.is_loader, lambda loader, _: loaders.open_loader(loader)),
     Bridge(sparse.is_sparse, lambda tensor, _: sparse.take_apart(tensor)),
-    Bridge(
-        lambda obj: isinstance(obj, torch.nn.Module), lambda m, _: modules.Module(m), is_model=True
-    ),
-    Bridge(lambda obj: isinstance(obj, torch.optim.Optimizer), optimizers.open_optimizer),
+    Bridge(lambda x: isinstance(x, torch.nn.Module), lambda x, _: modules.Module(x), is_model=True),
+    Bridge(lambda obj: isinstance(obj, torch.optim.Optimizer), optimizers.Optimizer.open),
     Bridge(
         lambda obj: type(obj) is torch.Generator,
         lambda generator, _: in_place(generator, generator.get_state(), generator.set_state),

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from statetree.extend import Box, DType, Mesh, Part, Shape, Spec
 
+from ..layouts import sharding_of
 from .meta import default_device, shard_device
-from .placements import sharding_of
 from .tensors import TENSOR, TensorKind, swap_in, torch_dtype
 
 if TYPE_CHECKING:

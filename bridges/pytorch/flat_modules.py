@@ -16,9 +16,9 @@ from torch import nn
 
 from statetree.extend import LiveModel, Member, ModelState
 
-from . import flat_units, names, upgrades
-from .flat import Part, Piece, Unit
-from .modules import Module
+from . import flat, names
+from .flat import FlatSlice, Piece, Unit
+from .modules import Module, has_hooks
 from .tensors import TENSOR, is_plain
 
 _HOOKS = (
@@ -29,18 +29,18 @@ _HOOKS = (
 )
 
 
-def is_flat_model(obj: Any) -> bool:
+def is_flat_model(obj: object) -> bool:
     return (
         isinstance(obj, nn.Module)
-        and flat_units.in_use()
-        and any(flat_units.is_wrapper(module) or _leftovers(module) for module in obj.modules())
+        and flat.in_use()
+        and any(flat.is_wrapper(module) or _leftovers(module) for module in obj.modules())
     )
 
 
 def _leftovers(module: nn.Module) -> list[str]:
     """The names under which `module` itself holds something that a wrapper has flattened."""
-    return [name for name, p in names.tensors(module) if flat_units.is_flattened(p)] + [
-        name for name, value in vars(module).items() if flat_units.is_view_of_flat(value)
+    return [name for name, p in names.tensors(module) if flat.is_flattened(p)] + [
+        name for name, value in vars(module).items() if flat.is_view_of_flat(value)
     ]
 
 
@@ -51,15 +51,15 @@ def _swap(stack: ExitStack, mapping: MutableMapping[str, Any], key: str, value: 
 
 def _unwrap(stack: ExitStack, module: nn.Module) -> nn.Module:
     """Take the wrappers out of `module`. What a user has added to one moves to its module."""
-    *wrappers, inner = layers = flat_units.layers(module)
+    *wrappers, inner = layers = flat.layers(module)
     for wrapper in wrappers:
         for table in ("_modules", "_parameters", "_buffers", *_HOOKS):
             added = {
                 key: value
                 for key, value in vars(wrapper)[table].items()
-                if not (table in _HOOKS and flat_units.is_wrappers_hook(value))
+                if not (table in _HOOKS and flat.is_wrappers_hook(value))
                 and not any(value is layer for layer in layers)
-                and not (table == "_parameters" and flat_units.is_flattened(value))
+                and not (table == "_parameters" and flat.is_flattened(value))
             }
             if added:
                 _swap(stack, vars(inner), table, vars(inner)[table] | added)
@@ -80,9 +80,9 @@ def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
 
 class FlatModule(LiveModel):
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.units = module, flat_units.units(module)
+        self.module, self.units = module, flat.units(module)
         self.stand_ins = {
-            Part(unit, piece): _stand_in(unit, piece)
+            FlatSlice(unit, piece): _stand_in(unit, piece)
             for unit in self.units
             for piece in unit.pieces
         }
@@ -134,7 +134,7 @@ class FlatModule(LiveModel):
             unit.changed()
         entries = {name: value for name, value in state.items() if name not in self.flat}
         with self._bare(), ExitStack() as stack:
-            if any(upgrades.has_hooks(module) for _, _, module in self.inner.tree):
+            if any(has_hooks(module) for _, _, module in self.inner.tree):
                 entries |= {name: self.flat[name].detach() for name in state if name in self.flat}
                 for prefix, _, module in self.inner.tree:
                     guard = module.register_load_state_dict_pre_hook(partial(self._guard, prefix))
@@ -167,11 +167,11 @@ class FlatModule(LiveModel):
 
 def _stand_in(unit: Unit, piece: Piece) -> nn.Parameter:
     data = torch.empty(piece.shape, dtype=unit.shard.dtype, device="meta")
-    return nn.Parameter(data, Part(unit, piece).parameter.requires_grad)
+    return nn.Parameter(data, FlatSlice(unit, piece).parameter.requires_grad)
 
 
-def _member(part: Part) -> Member:
-    leaf = part.unit.leaf(part.piece, flat_units.current_data(part.unit, part.piece))
+def _member(part: FlatSlice) -> Member:
+    leaf = part.unit.leaf(part.piece, flat.current_data(part.unit, part.piece))
     return Member(leaf, part.parameter, part, part.unit.changed)
 
 

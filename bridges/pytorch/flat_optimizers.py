@@ -1,37 +1,53 @@
-"""Optimizers over flat parameters, or over the 1-D views that FSDP1 makes of the original ones."""
+"""Optimizers over flat parameters, or over the 1-D views that FSDP1 makes of the original ones.
+
+An entry of their state that is laid out like the flat parameter is cut up among its members, and
+joined again. All members share any other entry.
+"""
 
 import warnings
-from collections.abc import Hashable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property, partial
+from hashlib import blake2b
 from typing import Any
 
 import torch
 from torch.optim import Optimizer as TorchOptimizer
 
-from statetree.extend import ModelState, Owners, Path, Slot, Spec, is_array, walk
+from statetree.extend import (
+    Box,
+    Doc,
+    Owners,
+    Path,
+    Spec,
+    as_source,
+    describe,
+    dumps,
+    encode,
+    identity,
+    is_array,
+    text,
+    transform,
+    walk,
+)
 
-from . import flat_state, flat_units, lowbit
-from .flat import Part
-from .flat_state import Entry
+from . import flat, lowbit
+from .flat import FlatSlice
 from .optimizers import Optimizer
-from .parameters import Named
+from .parameters import NamedParameter
+from .permuted import PermutedShard
+from .roles import SCALARS, Entry, Role, elementwise_keys
 from .tensors import is_plain, torch_dtype
 
+# The members of one flat parameter, by name, each with its place in that and its state.
+Members = Mapping[Hashable, tuple[FlatSlice, Entry]]
 
-def is_flat_optimizer(obj: Any) -> bool:
+
+def is_flat_optimizer(obj: object) -> bool:
     return (
         isinstance(obj, TorchOptimizer)
-        and flat_units.in_use()
-        and any(flat_units.is_flattened(p) for group in obj.param_groups for p in group["params"])
+        and flat.in_use()
+        and any(flat.is_flattened(p) for group in obj.param_groups for p in group["params"])
     )
-
-
-def part_of(named: Named) -> Part | None:
-    """How the member lies in its optimizer's parameter; None if it is that, in its true shape."""
-    part = named.member.part
-    if not isinstance(part, Part) or (part.unit.mesh is None and part.piece.own is not None):
-        return None
-    return part
 
 
 class FlatOptimizer(Optimizer):
@@ -43,23 +59,14 @@ class FlatOptimizer(Optimizer):
         self._made: dict[tuple[int, Path], torch.Tensor] = {}
         if any(optimizer.state.get(p) for p, part in self._parts.items() if not part.is_held):
             self.state.meta["everywhere"] = True
-        parts = {name: part_of(named) for name, (_, named, _) in self.places.items()}
+        parts = {name: one.part for name, one in self.by_name.items()}
         self.state._elsewhere = frozenset(n for n, p in parts.items() if p and not p.is_held)
-        # State that was saved by position follows the bare model's order, not that of its units.
-        models = [owner for _, owner in owners() if isinstance(owner, ModelState)]
-        members = [id(member) for model in models for member in model.members.values()]
-        place = {member: i for i, member in reversed(list(enumerate(members)))}
-        for slots, group in zip(self.groups, self.state["param_groups"], strict=True):
-            named = {slot.names[0]: self.places[slot.names[0]][1] for slot in slots}
-            if any((part := part_of(one)) and part.piece.own is None for one in named.values()):
-                slots.sort(key=lambda s: place.get(id(named[s.names[0]].member), len(members)))
-                group["params"] = [slot.names[0] for slot in slots]
 
     def _require_models(self) -> None:
         lost = [
-            parameter
-            for parameter, named, _ in self.places.values()
-            if flat_units.is_flattened(parameter) and named.member.part is None
+            one.parameter
+            for one in self.by_name.values()
+            if flat.is_flattened(one.parameter) and one.member.part is None
         ]
         if lost and all(parameter.ndim == 1 for parameter in lost):
             raise ValueError(
@@ -69,10 +76,9 @@ class FlatOptimizer(Optimizer):
             )
 
     @cached_property
-    def _parts(self) -> dict[Any, Part]:
-        """The first part of each flattened parameter."""
-        parameters = (p for group in self.optimizer.param_groups for p in group["params"])
-        return {p: part for p in parameters if (part := part_of(self.named[id(p)][0]))}
+    def _parts(self) -> dict[torch.Tensor, FlatSlice]:
+        """Each flattened parameter, with the slice of one of its members."""
+        return {one.parameter: one.part for one in self.by_name.values() if one.part}
 
     @cached_property
     def _cut(self) -> set[Path]:
@@ -81,7 +87,7 @@ class FlatOptimizer(Optimizer):
         for _, leaf in walk([entry for _, entry in entries]):
             if torch.is_tensor(leaf) and not is_plain(leaf):
                 raise self._unsupported(f"state of the type {type(leaf).__name__}")
-        return flat_state.elementwise(entries)
+        return elementwise_keys(entries)
 
     def _unsupported(self, what: str) -> TypeError:
         return TypeError(
@@ -89,46 +95,38 @@ class FlatOptimizer(Optimizer):
             "FSDP1's flat parameters. It can under FSDP2 (fully_shard)."
         )
 
-    def holds(self, parameter: Any, named: Named) -> bool:
-        part = part_of(named)
-        return part is None or part.is_held or bool(self.optimizer.state.get(parameter))
+    def holds(self, named: NamedParameter) -> bool:
+        part = named.part
+        return part is None or part.is_held or bool(self.optimizer.state.get(named.parameter))
 
-    def entry(self, parameter: Any, named: Named) -> dict[Any, Any]:
-        part, entry = part_of(named), super().entry(parameter, named)
+    def entry(self, named: NamedParameter) -> dict[Any, Any]:
+        part, entry = named.part, super().entry(named)
         if part is None:
             return entry
         # State for a parameter that lies on other ranks is not stepped here, so theirs stands.
-        return flat_state.split(entry, part, self._cut) if part.is_held else {}
+        return split(entry, part, self._cut) if part.is_held else {}
 
     def refuses(self, entries: Mapping[Hashable, Entry]) -> list[tuple[Hashable, str]]:
         refused = list(super().refuses(entries))
         for members in self._members(entries).values():
-            if why := flat_state.clash(members) or _factored(members):
+            if why := clash(members) or _factored(members):
                 refused += [(name, why) for name in members if name in entries]
         return refused
 
-    def _members(
-        self, entries: Mapping[Hashable, Entry]
-    ) -> dict[Any, dict[Hashable, tuple[Part, Entry]]]:
-        """Each flattened parameter's members, with their entries."""
-        found: dict[Any, dict[Hashable, tuple[Part, Entry]]] = {}
-        for name, (parameter, named, _) in self.places.items():
-            if part := part_of(named):
-                found.setdefault(parameter, {})[name] = part, entries.get(name, {})
-        return found
+    def _members(self, entries: Mapping[Hashable, Entry]) -> dict[torch.Tensor, Members]:
+        return {p: members_of(self.named[id(p)], entries) for p in self._parts}
 
-    def make(self, slot: Slot, key: Path, spec: Spec, role: str, kind: str) -> Any:
-        parameter, named, _ = self.places[slot.names[0]]
-        part = part_of(named)
+    def make(self, named: NamedParameter, key: Path, spec: Spec, role: Role, kind: str) -> Any:
+        part = named.part
         if part is None:
-            return super().make(slot, key, spec, role, kind)
-        if role != "elementwise" or key in flat_state.SCALARS:
-            return super().make(slot, key, spec, "replicated", kind)
+            return super().make(named, key, spec, role, kind)
+        if role != "elementwise" or key in SCALARS:
+            return super().make(named, key, spec, "replicated", kind)
         if lowbit.is_low_bit_optimizer(self.optimizer):
             raise self._unsupported("low-bit state")
-        return part(self._tensor(parameter, key, torch_dtype(spec.dtype)))
+        return part(self._tensor(named.parameter, key, torch_dtype(spec.dtype)))
 
-    def _tensor(self, parameter: Any, key: Path, dtype: torch.dtype) -> torch.Tensor:
+    def _tensor(self, parameter: torch.Tensor, key: Path, dtype: torch.dtype) -> torch.Tensor:
         """The tensor that all members of `parameter` fill for `key`: the live one, if it can."""
         tensor = self._made.get((id(parameter), key))
         if tensor is None:
@@ -141,21 +139,18 @@ class FlatOptimizer(Optimizer):
                 and tensor.dtype == dtype
                 and memory.count(tensor.data_ptr()) == 1
             ):
-                tensor = flat_state.blank(self._parts[parameter], dtype)
+                tensor = blank(self._parts[parameter], dtype)
             self._made[id(parameter), key] = tensor
         return tensor
 
     def by_parameter(self, entries: Mapping[Hashable, dict[Any, Any]]) -> dict[Any, dict[Any, Any]]:
         flattened, old = self._members(entries), self.state["state"]
-        plain = {n: entry for n, entry in entries.items() if self.places[n][0] not in flattened}
+        plain = {n: entry for n, entry in entries.items() if not self.by_name[n].part}
         found, zeroed = super().by_parameter(plain), []
         for parameter, members in flattened.items():
             # What was restored goes before what was kept.
             order = sorted(members, key=lambda name: members[name][1] is old.get(name))
-            entry = flat_state.join(
-                [members[name] for name in order],
-                lambda key, dtype, p=parameter: self._tensor(p, key, dtype),  # type: ignore[misc]
-            )
+            entry = join({name: members[name] for name in order}, partial(self._tensor, parameter))
             if entry:
                 zeroed += [str(name) for name in members if not members[name][1]]
             elif not self._parts[parameter].is_held:
@@ -171,7 +166,7 @@ class FlatOptimizer(Optimizer):
         return found
 
 
-def _factored(members: Mapping[Hashable, tuple[Part, Entry]]) -> str | None:
+def _factored(members: Members) -> str | None:
     """Row and column statistics, such as Adafactor's, mean nothing for a flattened parameter."""
     for name, (part, entry) in members.items():
         shape = part.piece.shape
@@ -181,3 +176,120 @@ def _factored(members: Mapping[Hashable, tuple[Part, Entry]]) -> str | None:
                 if all(n in (1, full) for n, full in zip(mine, shape, strict=True)):
                     return f"is flattened here, but the {key} of {name} is factored over its axes"
     return None
+
+
+def members_of(named: Iterable[NamedParameter], entries: Mapping[Hashable, Entry]) -> Members:
+    return {one.name: (one.part, entries.get(one.name, {})) for one in named if one.part}
+
+
+def keys_to_cut(members: Members) -> set[Path]:
+    return elementwise_keys((part.piece.shape, entry) for part, entry in members.values())
+
+
+def split(entry: Entry, part: FlatSlice, cut: set[Path]) -> dict[Any, Any]:
+    """One member's state, given its optimizer parameter's `entry` and the keys to `cut`."""
+
+    def change(key: Path, leaf: Any) -> Any:
+        if not torch.is_tensor(leaf):
+            return leaf
+        # A copy, lest the members be tied: an optimizer that they were restored into would step
+        # their one counter once for each.
+        return part(leaf) if key in cut else leaf.detach().clone()
+
+    return transform(dict(entry), change)  # type: ignore[no-any-return]
+
+
+def blank(part: FlatSlice, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor laid out like the optimizer's parameter, of which only the padding is set."""
+    unit = part.unit
+    if part.piece.own is not None:
+        return torch.empty_like(part.parameter, dtype=dtype, requires_grad=False)
+    tensor, done = torch.empty_like(unit.shard, dtype=dtype), 0
+    for here in map(unit.span, unit.pieces):
+        tensor.view(-1)[done : here.start] = 0
+        done = here.stop
+    tensor.view(-1)[done:] = 0
+    return tensor
+
+
+@torch.no_grad()
+def join(
+    members: Members, tensor_for: Callable[[Path, torch.dtype], torch.Tensor]
+) -> dict[Any, Any]:
+    """The reverse of `split`. The first member with state gives what all share.
+
+    `tensor_for(key, dtype)` gives the tensor to fill. A member without state gets zeros.
+    """
+    having = [(part, entry) for part, entry in members.values() if entry]
+    cut = keys_to_cut(members)
+    leaves = [(part, dict(walk(entry))) for part, entry in members.values()]
+
+    def change(key: Path, leaf: Any) -> Any:
+        if key not in cut or (torch.is_tensor(leaf) and having[0][0].unit.mesh):
+            return leaf
+        tensor = tensor_for(key, leaf.dtype)
+        for part, found in leaves:
+            target = part.data(tensor).detach() if part.unit.mesh else part(tensor)
+            value = data_of(found.get(key))
+            if not torch.is_tensor(value):
+                target.zero_()
+            elif identity(value) != identity(target):
+                target.copy_(value)
+        return tensor
+
+    return transform(dict(having[0][1]), change) if having else {}
+
+
+def data_of(leaf: Any) -> Any:
+    """The tensor in a member's leaf."""
+    leaf = leaf.shard if isinstance(leaf, PermutedShard) else leaf
+    return leaf if torch.is_tensor(leaf) else getattr(leaf, "data", None)
+
+
+def clash(members: Members) -> str | None:
+    """Why the members of one flat parameter cannot share their state, if they cannot."""
+    having = {name: member for name, member in members.items() if member[1]}
+    if len(having) < 2:
+        return None
+    cut = keys_to_cut(having)
+    for key in dict.fromkeys(key for _, entry in having.values() for key in entry):
+        sides: dict[bytes, list[Hashable]] = {}
+        for name, (_, entry) in having.items():
+            value = _fingerprint(entry[key], (key,), cut) if key in entry else b""
+            sides.setdefault(value, []).append(name)
+        if len(sides) > 1:
+            said = "; ".join(
+                f"{_shown(having[names[0]][1], key)} for {', '.join(map(str, names))}"
+                for names in sides.values()
+            )
+            return (
+                f"shares a flat parameter, which has one {text((key,))}, but that is {said}. Wrap "
+                "these apart, or with use_orig_params=True"
+            )
+    return None
+
+
+def _fingerprint(value: Any, root: Path, cut: set[Path]) -> bytes:
+    def array(leaf: Any, key: Path, _: object) -> Doc | None:
+        if not is_array(leaf):
+            return None
+        source = as_source(leaf, key)
+        whole = Box.whole(source.spec.shape)
+        if key in cut:
+            return [str(source.spec.dtype)]
+        known = whole.size and not source.lacks(whole)
+        return [
+            str(source.spec),
+            blake2b(source.take(whole).tobytes() if known else b"").hexdigest(),
+        ]
+
+    return dumps(encode(value, array, root))
+
+
+def _shown(entry: Entry, key: Hashable) -> str:
+    if key not in entry:
+        return "absent"
+    value = entry[key]
+    if is_array(value) and not value.shape and not as_source(value).lacks(Box.whole(())):
+        return str(as_source(value).take(Box.whole(())))
+    return describe(value)

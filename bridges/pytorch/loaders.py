@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from statetree.extend import Bridge, Live, in_place
+from statetree.extend import Live, in_place
 
 _GENERATORS = "generators"  # our key beside the loader's own
 
@@ -72,6 +72,3 @@ def _resume(loader: Any, keep_generator: bool) -> Any:
     if iterator._finished and hasattr(loader.sampler, "next_yielded"):
         loader.sampler.next_yielded = None  # or StatefulDistributedSampler skips the next epoch
     return iterator
-
-
-BRIDGES = (Bridge(is_loader, lambda loader, _: open_loader(loader)),)

@@ -9,8 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from statetree.extend import Array, Coded, Coding, host_values
 
-_BITS = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}
-
+from ..layouts import LOW_BIT_CLASSES
 
 # Each moment has a table of its own on its device, which never changes. These are their bytes.
 _tables = WeakIdKeyDictionary()
@@ -18,7 +17,7 @@ _tables = WeakIdKeyDictionary()
 
 def is_coded(tensor: object) -> bool:
     kind = type(tensor)
-    return kind.__name__ in _BITS and kind.__module__.startswith("torchao.")
+    return kind.__name__ in LOW_BIT_CLASSES and kind.__module__.startswith("torchao.")
 
 
 def read_tables(leaves: Iterable[Any]) -> None:
@@ -32,7 +31,7 @@ def read_tables(leaves: Iterable[Any]) -> None:
 def coded(tensor: Any) -> Coded:
     read_tables([tensor])
     table = _tables[tensor.qmap] if hasattr(tensor, "qmap") else None
-    coding = Coding(_BITS[type(tensor).__name__], tensor.block_size, table)
+    coding = Coding(LOW_BIT_CLASSES[type(tensor).__name__], tensor.block_size, table)
     return Coded(coding, tensor.codes.view(-1), tensor.scale, partial(_encode, tensor))
 
 

@@ -1,5 +1,6 @@
 """Modules whose `state_dict` shares their memory: plain, DDP, compiled, FSDP2, tensor parallel."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,15 +14,17 @@ from statetree.extend import (
     LiveModel,
     Member,
     ModelState,
+    Spec,
     identity,
     is_array,
     require_kind,
     versioned,
 )
 
-from . import names, upgrades
+from . import names
 from .dtensors import is_dtensor_type, local_tensor
 from .meta import default_device, note_offloaded
+from .tensors import torch_dtype
 
 
 class Module(LiveModel):
@@ -85,7 +88,7 @@ class Module(LiveModel):
         """
         versions, module = state.meta["versions"], self.module
         overridden = type(module).load_state_dict is not nn.Module.load_state_dict
-        coded = {prefix for prefix, _, m in self.tree if upgrades.has_hooks(m)}
+        coded = {prefix for prefix, _, m in self.tree if has_hooks(m)}
         old = self._outdated(versions) if coded else set()
         entries = dict(self.state) if overridden else {}
         for name, value in state.items():
@@ -105,7 +108,7 @@ class Module(LiveModel):
             prefix
             for prefix, _, module in self.tree
             if versions.get(prefix[:-1]) != mine.get(prefix[:-1])
-            and upgrades.has_loading_code(module)
+            and has_loading_code(module)
             and not names.wrapped_name(module)
         }
 
@@ -142,7 +145,7 @@ class Module(LiveModel):
         self, missing: Sequence[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
     ) -> set[str]:
         odd = {*missing, *(saved.keys() - self.state.keys())}
-        return upgrades.adapted(self.tree, odd, saved, versions)
+        return _adapted(self.tree, odd, saved, versions)
 
 
 def _state_dict(module: nn.Module) -> dict[str, Any]:
@@ -202,3 +205,56 @@ def _device(tensors: Sequence[Any]) -> torch.device:
         if is_dtensor_type(type(tensor)):
             return torch.device(tensor.device_mesh.device_type)
     return next((t.device for t in tensors if not t.is_meta), default_device())
+
+
+def has_loading_code(module: nn.Module) -> bool:
+    """Whether `module` may change a state dict before it is loaded."""
+    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overrides or bool(module._load_state_dict_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether loading a state dict into `module` does more than copy tensors."""
+    return has_loading_code(module) or bool(module._load_state_dict_post_hooks)
+
+
+def _adapted(
+    tree: names.Modules, odd: set[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
+) -> set[str]:
+    """The `odd` names that the modules' own code loads. Each is tried on a copy without data."""
+    found: set[str] = set()
+    for prefix, _, module in reversed(tree):
+        if not has_loading_code(module) or names.wrapped_name(module):
+            continue
+        mine = {name for name in odd - found if name.startswith(prefix)}
+        entries = _below(saved, prefix) if mine else {}
+        if entries:
+            own = _below({f"{name}.".lstrip("."): v for name, v in versions.items()}, prefix)
+            left = _try(module, entries, {name[:-1]: dict(v) for name, v in own.items()})
+            found |= set() if left is None else mine - {prefix + name for name in left}
+    return found
+
+
+def _below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {name[len(prefix) :]: v for name, v in entries.items() if name.startswith(prefix)}
+
+
+def _hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+
+def _try(module: nn.Module, saved: dict[str, Any], versions: dict[str, Any]) -> list[str] | None:
+    """The names that are still missing or extra once `module` has loaded; None if it could not."""
+    try:
+        entries = {
+            name: _hollow(entry.shape, torch_dtype(entry.dtype)) if type(entry) is Spec else entry
+            for name, entry in saved.items()
+        }
+        memo: dict[int, Any] = {id(b): _hollow(b.shape, b.dtype) for b in module.buffers()}
+        memo |= {id(p): nn.Parameter(_hollow(p.shape, p.dtype), False) for p in module.parameters()}
+        twin = copy.deepcopy(module, memo)
+        with warnings.catch_warnings(action="ignore"):  # torch warns of copies to meta tensors
+            result = twin.load_state_dict(versioned(entries, versions), strict=False)
+        return [names.canonical(twin, k) for k in (*result.missing_keys, *result.unexpected_keys)]
+    except Exception:  # whatever cannot be tried out is reported as the mismatch that it seems
+        return None

@@ -20,9 +20,7 @@ from statetree.extend import (
     Owners,
     Path,
     Shard,
-    Slot,
     Spec,
-    as_local,
     dtype_name,
     identity,
     in_place,
@@ -36,40 +34,32 @@ from statetree.extend import (
 
 from . import lowbit
 from .dtensors import device_of, is_dtensor_type, local_tensor
-from .parameters import Named, name_parameters
+from .parameters import NamedParameter, in_model_order, name_parameters, spec_of
+from .roles import STEP, Entry, Role
 from .tensors import torch_dtype
-
-
-def open_optimizer(
-    optimizer: TorchOptimizer, owners: Owners, live: "type[Optimizer] | None" = None
-) -> Live:
-    """`optimizer` by parameter name; as an object, if its state is not where PyTorch keeps it."""
-    live = live or Optimizer
-    state = getattr(optimizer, "state", None)
-    inner = _inner(optimizer).values()
-    extra = {}
-    if type(optimizer).state_dict is not TorchOptimizer.state_dict:
-        own = optimizer.state_dict()
-        is_usual = isinstance(own, dict) and {"state", "param_groups"} <= own.keys()
-        if not is_usual or state is None or any(other.state is not state for other in inner):
-            return in_place(optimizer, own, optimizer.load_state_dict)
-        extra = {key: value for key, value in own.items() if key not in ("state", "param_groups")}
-    for other in () if extra else inner:
-        if _shares(other, optimizer):
-            return open_optimizer(other, owners, live)  # a wrapper that only passes calls on
-    return live(optimizer, owners, extra)
-
-
-def _inner(optimizer: TorchOptimizer) -> dict[str, TorchOptimizer]:
-    return {k: value for k, value in vars(optimizer).items() if isinstance(value, TorchOptimizer)}
-
-
-def _shares(inner: TorchOptimizer, outer: TorchOptimizer) -> bool:
-    return inner.state is getattr(outer, "state", None) and inner.param_groups is outer.param_groups
 
 
 class Optimizer(LiveOptimizer):
     """`extra` holds the keys that a subclass adds to its state dict."""
+
+    @classmethod
+    def open(cls, optimizer: TorchOptimizer, owners: Owners) -> Live:
+        """By parameter name; or as an object, if its state is not where PyTorch keeps it."""
+        state = getattr(optimizer, "state", None)
+        inner = _inner(optimizer).values()
+        extra = {}
+        if type(optimizer).state_dict is not TorchOptimizer.state_dict:
+            own = optimizer.state_dict()
+            is_usual = isinstance(own, dict) and {"state", "param_groups"} <= own.keys()
+            if not is_usual or state is None or any(other.state is not state for other in inner):
+                return in_place(optimizer, own, optimizer.load_state_dict)
+            extra = {
+                key: value for key, value in own.items() if key not in ("state", "param_groups")
+            }
+        for other in () if extra else inner:
+            if _shares(other, optimizer):
+                return cls.open(other, owners)  # a wrapper that only passes calls on
+        return cls(optimizer, owners, extra)
 
     def __init__(
         self, optimizer: TorchOptimizer, owners: Owners, extra: Mapping[str, Any] | None = None
@@ -88,18 +78,22 @@ class Optimizer(LiveOptimizer):
         self.core = next(
             (o for o in _inner(optimizer).values() if _shares(o, optimizer)), optimizer
         )
-        self.has_model = any(isinstance(owner, ModelState) for _, owner in owners())
-        self.places: dict[Hashable, tuple[Any, Named, dict[str, Any]]] = {}
-        self.groups = [self._slots(group) for group in optimizer.param_groups]
+        models = [owner for _, owner in owners() if isinstance(owner, ModelState)]
+        self.has_model = bool(models)
+        self.by_name = {one.name: one for p in parameters for one in self.named[id(p)]}
         entries, notes = {}, {}
-        for slot in (slot for slots in self.groups for slot in slots):
-            parameter, named, _ = self.places[name := slot.names[0]]
-            if entry := self.entry(parameter, named):
-                entries[name], notes[name] = entry, _note(slot.spec, parameter, entry)
+        for name, one in self.by_name.items():
+            one.holds = self.holds(one)
+            if entry := self.entry(one):
+                entries[name], notes[name] = entry, _note(one, entry)
+        self.groups = [
+            in_model_order((self.named[id(p)] for p in group["params"]), models)
+            for group in optimizer.param_groups
+        ]
         groups = [
             {key: value for key, value in group.items() if key != "param_names"}
-            | {"params": [slot.names[0] for slot in slots]}
-            for group, slots in zip(optimizer.param_groups, self.groups, strict=True)
+            | {"params": [one.name for one in members]}
+            for group, members in zip(optimizer.param_groups, self.groups, strict=True)
         ]
         parts = {"state": Group(entries, notes=notes), "param_groups": groups}
         if other := _other_state(optimizer, self.named.keys()):
@@ -109,38 +103,29 @@ class Optimizer(LiveOptimizer):
             parts["inner"] = inner
         meta = _describe(optimizer, self.named.keys(), owners()) | {"owners": prefixes}
         self.state = OptimizerState(parts | self.extra, meta)
-        self.state._elsewhere = frozenset(s.names[0] for g in self.groups for s in g if not s.holds)
-
-    def _slots(self, group: dict[str, Any]) -> list[Slot]:
-        slots = []
-        for parameter in group["params"]:
-            for named in self.named[id(parameter)]:
-                self.places[named.names[0]] = parameter, named, group
-                spec = _spec(named.member.leaf, (named.names[0],))
-                slots.append(Slot(tuple(named.names), spec, self.holds(parameter, named)))
-        return slots
+        self.state._elsewhere = frozenset(n for n, one in self.by_name.items() if not one.holds)
 
     # A bridge whose parameters are not the model's own tensors overrides these three, and `make`.
 
-    def holds(self, parameter: Any, named: Named) -> bool:
+    def holds(self, named: NamedParameter) -> bool:
         return True
 
-    def entry(self, parameter: Any, named: Named) -> dict[Any, Any]:
+    def entry(self, named: NamedParameter) -> dict[Any, Any]:
         """The state of one named parameter, in terms of its global shape."""
-        entry = self.optimizer.state.get(parameter, {})
+        entry = self.optimizer.state.get(named.parameter, {})
         if not isinstance(entry, Mapping):
             raise TypeError(
                 f"{type(self.optimizer).__name__} keeps a {type(entry).__name__} as the state of "
-                f"{named.names[0]}, where a dict belongs."
+                f"{named.name}, where a dict belongs."
             )
         return dict(entry)
 
     def by_parameter(self, entries: Mapping[Hashable, dict[Any, Any]]) -> dict[Any, dict[Any, Any]]:
         """The reverse of `entry`, for all parameters at once."""
-        return {self.places[name][0]: entry for name, entry in entries.items()}
+        return {self.by_name[name].parameter: entry for name, entry in entries.items()}
 
-    def make(self, slot: Slot, key: Path, spec: Spec, role: str, kind: str) -> Any:
-        parameter, _, _ = self.places[slot.names[0]]
+    def make(self, named: NamedParameter, key: Path, spec: Spec, role: Role, kind: str) -> Any:
+        parameter = named.parameter
         current: Any = len(key) == 1 and (self.optimizer.state.get(parameter) or {}).get(key[0])
         if kind != "torch" and not torch.is_tensor(current):
             return None
@@ -149,10 +134,12 @@ class Optimizer(LiveOptimizer):
                 return self._moment(parameter, key, spec, current)
             if is_dtensor_type(type(current)) and tuple(current.shape) == spec.shape:
                 return require_kind(current).empty(spec, current)
-            device = torch.device("cpu") if key == ("step",) else device_of(parameter)
+            device = torch.device("cpu") if key == STEP else device_of(parameter)
             return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
 
-    def _moment(self, parameter: Any, key: Path, spec: Spec, current: Any) -> Any:
+    def _moment(
+        self, parameter: torch.Tensor, key: Path, spec: Spec, current: object
+    ) -> torch.Tensor:
         if not lowbit.is_low_bit_optimizer(self.optimizer):
             return current if _is_reusable(current, parameter, spec) else _moment(parameter, spec)
         if torch.is_tensor(current):
@@ -167,7 +154,7 @@ class Optimizer(LiveOptimizer):
             extra = {key: state[key] for key in self.extra}
             optimizer.load_state_dict(optimizer.state_dict() | extra)
             self._set(state, entries)
-        unnamed = (place[0] for name, place in self.places.items() if type(name) is int)
+        unnamed = (one.parameter for name, one in self.by_name.items() if type(name) is int)
         if self.has_model and any(local_tensor(parameter).is_meta for parameter in unnamed):
             warnings.warn(
                 f"This {type(optimizer).__name__} has meta parameters that are not the model's, so "
@@ -234,22 +221,21 @@ def _place_steps(optimizer: TorchOptimizer) -> None:
                 entry["step"] = entry["step"].to(device, non_blocking=device.type != "cpu")
 
 
-def _spec(tensor: Any, path: Path = ()) -> Spec:
-    return as_local(tensor, path).spec if is_array(tensor) else Spec(tensor.shape, tensor.dtype)
-
-
-def _note(spec: Spec, parameter: Any, entry: dict[Any, Any]) -> dict[str, Any]:
+def _note(named: NamedParameter, entry: Entry) -> dict[str, Any]:
     """What a restore must know of a parameter, and the role of each array of its state."""
+    spec = named.spec
     note: dict[str, Any] = {"shape": list(spec.shape), "dtype": dtype_name(spec.dtype), "roles": {}}
     for key, leaf in walk(entry, is_array):
         if not is_array(leaf):
             continue
         shape = tuple(leaf.shape)
         # Whether it is an ordinary array beside a sharded parameter.
-        is_whole = bool(spec.sharding) and not isinstance(leaf, Shard) and not _spec(leaf).sharding
-        if shape == spec.shape and key != ("step",) and not is_whole:
+        is_whole = (
+            bool(spec.sharding) and not isinstance(leaf, Shard) and not spec_of(leaf).sharding
+        )
+        if shape == spec.shape and key != STEP and not is_whole:
             role = "elementwise"
-        elif is_whole and shape and shape == tuple(local_tensor(parameter).shape):
+        elif is_whole and shape and shape == tuple(local_tensor(named.parameter).shape):
             role = "local"
         else:
             role = "replicated"
@@ -261,13 +247,13 @@ def _note(spec: Spec, parameter: Any, entry: dict[Any, Any]) -> dict[str, Any]:
     return note
 
 
-def _with_data(parameter: Any) -> Any:
+def _with_data(parameter: torch.Tensor) -> torch.Tensor:
     """The parameter or, if it is still on the meta device, a tensor as it is going to be."""
     is_meta = local_tensor(parameter).is_meta
     return _moment(parameter, Spec(parameter.shape, parameter.dtype)) if is_meta else parameter
 
 
-def _moment(parameter: Any, spec: Spec) -> torch.Tensor:
+def _moment(parameter: torch.Tensor, spec: Spec) -> torch.Tensor:
     if is_dtensor_type(type(parameter)):
         return require_kind(parameter).empty(spec, parameter)  # type: ignore[no-any-return]
     dtype, device = torch_dtype(spec.dtype), device_of(parameter)
@@ -278,12 +264,12 @@ def _moment(parameter: Any, spec: Spec) -> torch.Tensor:
     return torch.empty_like(strides, dtype=dtype, device=device)
 
 
-def _is_reusable(current: Any, parameter: Any, spec: Spec) -> bool:
+def _is_reusable(current: Any, parameter: torch.Tensor, spec: Spec) -> bool:
     if not (torch.is_tensor(current) and is_array(current)):
         return False
     shares_memory = is_array(parameter) and identity(current)[0] == identity(parameter)[0]
-    wanted = Spec(spec.shape, spec.dtype, _spec(parameter).sharding)
-    return _spec(current) == wanted and not shares_memory
+    wanted = Spec(spec.shape, spec.dtype, spec_of(parameter).sharding)
+    return spec_of(current) == wanted and not shares_memory
 
 
 def _as_type_of(built: Any, saved: Any) -> Any:
@@ -291,3 +277,11 @@ def _as_type_of(built: Any, saved: Any) -> Any:
     if torch.is_tensor(built) == torch.is_tensor(saved):
         return saved
     return torch.full_like(built, saved) if torch.is_tensor(built) else float(saved)
+
+
+def _inner(optimizer: TorchOptimizer) -> dict[str, TorchOptimizer]:
+    return {k: value for k, value in vars(optimizer).items() if isinstance(value, TorchOptimizer)}
+
+
+def _shares(inner: TorchOptimizer, outer: TorchOptimizer) -> bool:
+    return inner.state is getattr(outer, "state", None) and inner.param_groups is outer.param_groups

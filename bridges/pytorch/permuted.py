@@ -37,13 +37,6 @@ class PermutedShard:
         return f"PermutedShard({self.shard}, order={self.order})"
 
 
-def memory_order(shape: Shape, stride: Shape) -> Shape | None:
-    """The axes from slowest to fastest, or None if that is as good as C order."""
-    order = tuple(sorted(range(len(shape)), key=lambda axis: -stride[axis]))
-    long = [axis for axis in order if shape[axis] > 1]
-    return None if long == sorted(long) or 0 in shape else order
-
-
 def _picked(values: Shape, axes: Shape) -> Shape:
     return tuple(values[axis] for axis in axes)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from statetree.extend import Bridge, LiveObject, Unstorable, bridge_of, encode_value, is_array, walk
+from statetree.extend import LiveObject, Unstorable, bridge_of, encode_value, is_array, walk
 
 from . import lowbit
 
@@ -106,6 +106,3 @@ def _subclasses(kind: type[Any]) -> Iterator[type]:
     for subclass in reversed(kind.__subclasses__()):  # of a class defined twice, the later one
         yield subclass
         yield from _subclasses(subclass)
-
-
-BRIDGES = (Bridge(is_wrapper, lambda tensor, _: Wrapper(tensor)),)

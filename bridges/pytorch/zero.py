@@ -8,15 +8,15 @@ from typing import Any
 
 from torch.optim import Optimizer as TorchOptimizer
 
-from statetree.extend import Bridge, OptimizerState, Owners
+from statetree.extend import OptimizerState, Owners
 
 from .optimizers import Optimizer
-from .parameters import Named
+from .parameters import NamedParameter
 
 _CLASSES = {("torch", "ZeroRedundancyOptimizer"), ("fairscale", "OSS")}
 
 
-def is_zero(obj: Any) -> bool:
+def is_zero(obj: object) -> bool:
     return isinstance(obj, TorchOptimizer) and any(
         (kind.__module__.partition(".")[0], kind.__name__) in _CLASSES for kind in type(obj).__mro__
     )
@@ -36,14 +36,11 @@ class Zero(Optimizer):
         vars(whole).update(vars(inner), param_groups=zero.param_groups)
         super().__init__(whole, owners)
 
-    def holds(self, parameter: Any, named: Named) -> bool:
-        return id(parameter) in self.mine
+    def holds(self, named: NamedParameter) -> bool:
+        return id(named.parameter) in self.mine
 
     def put(self, state: OptimizerState) -> TorchOptimizer:
         super().put(state)
         for ours, inner in zip(self.zero.param_groups, self.zero.optim.param_groups, strict=True):
             inner.update({key: value for key, value in ours.items() if key != "params"})
         return self.zero  # type: ignore[no-any-return]
-
-
-BRIDGES = (Bridge(is_zero, Zero),)

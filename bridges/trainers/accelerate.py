@@ -52,7 +52,7 @@ def save_state(accelerator: Accelerator, output_dir: PathLike | None = None, **o
 
 
 def load_state(accelerator: Accelerator, input_dir: PathLike | None = None, **options: Any) -> str:
-    """Restore what `save_state` saved, at any rank count, and return the path.
+    """Restore what `save_state` saved, at any world size, and return the path.
 
     Every rank calls this, after `prepare`. Without a path, automatic naming takes the newest whole
     checkpoint and numbers the next save after it. A folder that accelerate wrote is handed to

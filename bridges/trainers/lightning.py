@@ -53,7 +53,7 @@ else:
 class Checkpointing(_Strategy):
     """Switches a strategy of your own: `class Mine(Checkpointing, MyStrategy): ...`.
 
-    Every rank writes its own shards, and a checkpoint resumes at any rank count and under any of
+    Every rank writes its own shards, and a checkpoint resumes at any world size and under any of
     these strategies. A checkpoint that Lightning wrote is still read by Lightning.
     """
 

@@ -1,24 +1,34 @@
-"""A DTensor's placements as a sharding: a named one wherever there is one, else explicit boxes."""
+"""How PyTorch lays a tensor out, over ranks and in memory, as plain geometry.
+
+Live tensors and saved files both need this, so it does not import torch.
+"""
 
 from collections.abc import Sequence
 from itertools import product
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from statetree.extend import BoxSharding, Mesh, NamedSharding, P, Shape, Sharding, ceil_div
+from statetree.extend import Array, BoxSharding, Mesh, NamedSharding, P, Shape, Sharding, ceil_div
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
 
 # A placement as plain data: None for a replica, else the axis and the factor of a strided shard.
 Split = tuple[int, int] | None
 
+FLAT_PARAM = "_flat_param"  # what FSDP1 calls a flat parameter, in a local state dict
+LOW_BIT_CLASSES = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}  # torchao's
 
-def sharding_of(mesh: Mesh, placements: Sequence[Any], shape: Shape) -> Sharding:
+
+def sharding_of(mesh: Mesh, placements: Sequence["Placement"], shape: Shape) -> Sharding:
+    """A DTensor's placements as a named sharding wherever there is one, else as explicit boxes."""
     splits = [_split(placement, len(shape)) for placement in placements]
-    return _named(mesh, splits, len(shape)) or _strided(mesh, splits, shape)
+    return named_sharding(mesh, splits, len(shape)) or _strided(mesh, splits, shape)
 
 
-def _split(placement: Any, ndim: int) -> Split:
+def _split(placement: "Placement", ndim: int) -> Split:
     if placement.is_replicate():
         return None
     if placement.is_partial():
@@ -28,10 +38,10 @@ def _split(placement: Any, ndim: int) -> Split:
         )
     if type(placement).__name__ not in ("Shard", "_StridedShard"):
         raise TypeError(f"the placement {placement!r} is not one that statetree knows")
-    return placement.dim % ndim, int(getattr(placement, "split_factor", 1))
+    return placement.dim % ndim, int(getattr(placement, "split_factor", 1))  # type: ignore[attr-defined]
 
 
-def _named(mesh: Mesh, splits: Sequence[Split], ndim: int) -> Sharding | None:
+def named_sharding(mesh: Mesh, splits: Sequence[Split], ndim: int) -> Sharding | None:
     """A strided shard is an ordinary one that is cut after those to its right, not before."""
     order: list[list[str]] = [[] for _ in range(ndim)]
     for name, split in reversed(list(zip(mesh.axis_names, splits, strict=True))):
@@ -57,7 +67,7 @@ def _runs(
 ) -> list[list[tuple[int, int]]]:
     """On each axis, the `(start, length)` runs that make up a rank's local tensor, in its order."""
 
-    def chunk(indices: Any, count: int, i: int) -> Any:
+    def chunk(indices: Array, count: int, i: int) -> Array:
         size = ceil_div(len(indices), count)
         return indices[i * size : (i + 1) * size]
 
@@ -69,3 +79,14 @@ def _runs(
             held[axis] = np.concatenate([chunk(x, mesh.shape[name], place[name]) for x in outer])
     pieces = (np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1) for indices in held)
     return [[(int(run[0]), len(run)) for run in runs if len(run)] for runs in pieces]
+
+
+def memory_order(shape: Shape, stride: Shape) -> Shape:
+    """The axes from slowest to fastest, in which FSDP1 flattens a tensor; () for C order."""
+    order = tuple(sorted(range(len(shape)), key=lambda axis: -stride[axis]))
+    long = [axis for axis in order if shape[axis] > 1]
+    return () if long == sorted(long) or 0 in shape else order
+
+
+def c_strides(shape: Shape) -> Shape:
+    return tuple(prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,41 @@
+"""Which of an optimizer's state is elementwise: one value for each element of its parameter.
+
+Such state is sharded, flattened and cast as its parameter is. Other state is "replicated", or
+"local" if it belongs to one shard. A checkpoint records the role of each array.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from statetree.extend import Path, is_array, walk
+
+Role = Literal["elementwise", "replicated", "local"]
+Entry = Mapping[Any, Any]  # the state of one parameter
+
+STEP = ("step",)
+# torch.optim's scalars, which the shape of a 0-d parameter cannot tell from its moments.
+SCALARS: set[Path] = {STEP, ("mu_product",), ("eta",), ("mu",)}
+# In torch.optim these always have their parameter's shape, and the first three in any optimizer.
+COMMON_MOMENTS: set[Path] = {("exp_avg",), ("exp_avg_sq",), ("sum",)}
+MOMENTS = COMMON_MOMENTS | {
+    (key,) for key in "max_exp_avg_sq exp_inf momentum_buffer square_avg acc_delta ax".split()
+}
+
+
+def is_elementwise(key: Path, shape: Sequence[int], parameter_shape: Sequence[int]) -> bool:
+    """Whether the array at `key` of a parameter's state is elementwise, to judge by its shape."""
+    is_scalar = key == STEP or (not shape and key[:1] in SCALARS)
+    return tuple(shape) == tuple(parameter_shape) and not is_scalar
+
+
+def elementwise_keys(entries: Iterable[tuple[Sequence[int], Entry]]) -> set[Path]:
+    """The keys that are elementwise in all of `entries`, each given with its parameter's shape.
+
+    A flat parameter's entry is cut up for all its members or for none, and any may be 0-d.
+    """
+    fits: dict[Path, bool] = dict.fromkeys(SCALARS, False)
+    for shape, entry in entries:
+        for key, leaf in walk(entry):
+            if is_array(leaf):
+                fits[key] = fits.get(key, True) and is_elementwise(key, leaf.shape, shape)
+    return {key for key, fit in fits.items() if fit}

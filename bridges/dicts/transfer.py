@@ -41,15 +41,14 @@ from statetree.extend import (
     dumps,
     empty_like,
     encode,
+    fill_array,
     from_host,
     has_data,
     is_array,
     join_background_save,
     load,
     rank_text,
-    read_jobs,
     rebuild,
-    run_jobs,
     shown,
     transform,
     unflatten,
@@ -249,7 +248,7 @@ def _copy(leaf: Any, target: Any) -> Any:
     if isinstance(source, LocalArray) and source.spec.sharding == sharding_of(target):
         if next(source.coded(Box.whole(source.spec.shape)), None):
             target = empty_like(leaf)  # low-bit state keeps its codes
-    run_jobs(read_jobs(as_local(target).fill(source, lambda: None)))
+    fill_array(target, source)
     return target
 
 

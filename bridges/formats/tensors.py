@@ -4,17 +4,7 @@ from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any
 
-from statetree.extend import (
-    Box,
-    CodedPiece,
-    Coding,
-    DType,
-    Mesh,
-    Shape,
-    Spec,
-    as_dtype,
-    dtype_name,
-)
+from statetree.extend import Box, CodedPiece, Coding, DType, Mesh, Shape, Spec, as_dtype, dtype_name
 
 from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding
 from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided

@@ -22,26 +22,40 @@ from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_value
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
-from .live.protocol import Bridge, Live, LiveModel, LiveOptimizer, Owners, shard_rule
+from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call
 from .ranks.world import TIMEOUT, World
+from .restoring.match import Matcher
+from .restoring.match_arrays import fill_made
+from .restoring.match_ranks import own_value
 from .restoring.open import resolve
 from .restoring.reads import fill_array
 from .restoring.restore import load
+from .restoring.steps import ABSENT, Keep, Node, Step, Steps
 from .saving.background import join_background_save
 from .sharding.box import Box, Shape, blocks, ceil_div, cover_fault, unflatten
 from .sharding.mesh import Mesh, P
 from .sharding.ranks import ByRank, PerRank, rank_text
 from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
-from .sharding.spec import ML_DTYPES, DType, Shard, Spec, as_dtype, dtype_name, is_float
+from .sharding.spec import ML_DTYPES, DType, Shard, Spec, as_dtype, can_cast, dtype_name, is_float
 from .storage.commit import Claim, marks
 from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
 from .tree.codec import MALFORMED, decode, encode, ungroup
-from .tree.nodes import MAX_DEPTH, Root, children, is_stateful, rebuild, transform, unwrap, walk
+from .tree.nodes import (
+    MAX_DEPTH,
+    Root,
+    children,
+    is_keyed,
+    is_stateful,
+    rebuild,
+    transform,
+    unwrap,
+    walk,
+)
 from .tree.opaque import Opaque
 from .tree.outline import describe
 from .tree.paths import Path, first_few, shown, text

@@ -133,8 +133,8 @@ def _require_sharded(wrapped: WrappedModel, kind: str) -> None:
     if not wrapped.is_sharded:
         raise MismatchError(
             f"Found a {kind} state dict, but the {wrapped.class_name} is not sharded. Pass the "
-            "sharded model that the dict was made from; the result then goes into any model, through "
-            "to_state_dict or a checkpoint."
+            "sharded model that the dict was made from; the result then goes into any model, "
+            "through to_state_dict or a checkpoint."
         )
 
 

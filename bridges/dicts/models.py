@@ -103,7 +103,7 @@ class WrappedModel:
         ]
         leaves = (member.leaf for member in self.state.members.values())
         meshes = {id(t.device_mesh): t.device_mesh for t in leaves if is_dtensor_type(type(t))}
-        groups = [wrapper.process_group for wrapper in wrappers]
+        groups: list[Any] = [wrapper.process_group for wrapper in wrappers]
         groups += [mesh.get_group() for mesh in meshes.values() if mesh.ndim == 1]
         return list({id(group): group for group in groups}.values())
 

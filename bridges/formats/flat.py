@@ -7,17 +7,17 @@ the model's order. So a model of the same architecture names them, however it is
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from statetree.extend import (
     Box,
     ByRank,
     Group,
     Live,
-    LiveOptimizer,
     MismatchError,
     ModelState,
     Opaque,
+    OptimizerState,
     Path,
     Shape,
     Source,
@@ -34,6 +34,10 @@ from statetree.extend import (
 
 from ..layouts import FLAT_PARAM, memory_order
 from .arrays import Pieces, Reshaped
+
+if TYPE_CHECKING:
+    from ..pytorch.optimizers import Optimizer
+    from ..pytorch.parameters import NamedParameter
 
 
 class Position(NamedTuple):
@@ -81,9 +85,12 @@ def name_parts(source: Any, target: Any, open_live: OpenLive) -> Any:
 
     def optimizer(saved: Any, target: Any, path: Path) -> Any:
         live, below = open_live(target), children(saved) or {}
-        if not (isinstance(live, LiveOptimizer) and isinstance(below.get("state"), Unnamed)):
+        if not (live and isinstance(live.state, OptimizerState)):
             return None
-        return rebuild(saved, below | _name_optimizer(below, live, layouts, axes, path))
+        if not isinstance(below.get("state"), Unnamed):
+            return None
+        groups = cast("Optimizer", live).groups
+        return rebuild(saved, below | _name_optimizer(below, groups, layouts, axes, path))
 
     return _replace(optimizer, _replace(model, source, target, ()), target, ())
 
@@ -155,7 +162,7 @@ def _module_order(model: ModelState, prefix: str) -> tuple[int, int]:
 
 def _name_optimizer(
     saved: Mapping[Any, Any],
-    live: LiveOptimizer,
+    live: "Sequence[Sequence[NamedParameter]]",
     layouts: list[list[Unit]],
     axes: Mapping[Hashable, Shape],
     path: Path,
@@ -163,16 +170,16 @@ def _name_optimizer(
     """Positions stand for units or, with `use_orig_params=True`, for the parameters themselves."""
     states, groups = saved["state"].parts, saved["param_groups"]
     counts = [len(group["params"]) for group in groups]
-    slots = [slot for group in live.groups for slot in group]
-    names = {name for slot in slots for name in slot.names}
+    parameters = [one for group in live for one in group]
+    names = {name for one in parameters for name in one.names}
     mine = ([unit for unit in units if unit.keys() <= names] for units in layouts)
     if units := next((units for units in mine if counts == [len(units)]), None):
         listed = [name for unit in units for name in unit]
         groups = [{**groups[0], "params": listed}]
-    elif counts == list(map(len, live.groups)):
+    elif counts == list(map(len, live)):
         units = [
-            {at: Position(slot.spec.shape, 0, axes.get(slot.names[0], ()))}
-            for at, slot in enumerate(slots)
+            {at: Position(one.spec.shape, 0, axes.get(one.name, ()))}
+            for at, one in enumerate(parameters)
         ]
     else:
         raise MismatchError(

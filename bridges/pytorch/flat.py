@@ -22,8 +22,6 @@ from .dtensors import mesh_of
 from .permuted import PermutedShard
 from .tensors import storage_id
 
-Leaf = torch.Tensor | Shard | PermutedShard
-
 _TORCH = "torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"
 _FAIRSCALE = "fairscale.nn.data_parallel.fully_sharded_data_parallel", "FullyShardedDataParallel"
 
@@ -55,7 +53,7 @@ class Unit:
     """
 
     wrapper: Any
-    parameter: nn.Parameter
+    parameter: Any  # the wrapper's own class of parameter
     shard: torch.Tensor
     pieces: Sequence[Piece]
     mesh: Mesh | None
@@ -71,7 +69,7 @@ class Unit:
         """Where this rank's part of `piece` lies in its shard."""
         return span(piece, self.first, self.shard.numel())
 
-    def leaf(self, piece: Piece, data: torch.Tensor) -> Leaf:
+    def leaf(self, piece: Piece, data: torch.Tensor) -> Any:
         """This rank's `data` for `piece`, as a part of an array of the true shape."""
         data = data.detach()
         if self.mesh is None:
@@ -96,7 +94,7 @@ class FlatSlice:
     unit: Unit
     piece: Piece
 
-    def __call__(self, tensor: torch.Tensor) -> Leaf:
+    def __call__(self, tensor: torch.Tensor) -> Any:
         return self.unit.leaf(self.piece, self.data(tensor))
 
     def data(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -193,7 +191,7 @@ def is_view_of_flat(value: object) -> bool:
 
 def device_mesh(unit: Unit) -> "dist.DeviceMesh | None":
     """The DeviceMesh that FSDP1 was given, if any: its sharded dicts then hold DTensors."""
-    return vars(unit.wrapper).get("_device_mesh")
+    return vars(unit.wrapper).get("_device_mesh")  # type: ignore[no-any-return]
 
 
 def unsharded_size(unit: Unit) -> int:

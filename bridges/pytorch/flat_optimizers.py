@@ -106,11 +106,11 @@ class FlatOptimizer(Optimizer):
         # State for a parameter that lies on other ranks is not stepped here, so theirs stands.
         return split(entry, part, self._cut) if part.is_held else {}
 
-    def refuses(self, entries: Mapping[Hashable, Entry]) -> list[tuple[Hashable, str]]:
-        refused = list(super().refuses(entries))
+    def refuses(self, entries: Mapping[Hashable, Entry]) -> dict[Hashable, str]:
+        refused: dict[Hashable, str] = {}
         for members in self._members(entries).values():
             if why := clash(members) or _factored(members):
-                refused += [(name, why) for name in members if name in entries]
+                refused |= dict.fromkeys(members, why)
         return refused
 
     def _members(self, entries: Mapping[Hashable, Entry]) -> dict[torch.Tensor, Members]:

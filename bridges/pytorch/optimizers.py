@@ -14,33 +14,37 @@ from torch.optim import Optimizer as TorchOptimizer
 from statetree.extend import (
     Group,
     Live,
-    LiveOptimizer,
+    Matcher,
     ModelState,
     OptimizerState,
     Owners,
     Path,
+    SelfMatching,
     Shard,
     Spec,
+    Step,
     dtype_name,
     identity,
     in_place,
     is_array,
     local,
     require_kind,
-    shard_rule,
     text,
     walk,
 )
 
 from . import lowbit
 from .dtensors import device_of, is_dtensor_type, local_tensor
+from .match_optimizer import match_optimizer
 from .parameters import NamedParameter, in_model_order, name_parameters, spec_of
-from .roles import STEP, Entry, Role
+from .roles import STEP, Entry, Role, shard_rule
 from .tensors import torch_dtype
 
 
-class Optimizer(LiveOptimizer):
+class Optimizer(SelfMatching):
     """`extra` holds the keys that a subclass adds to its state dict."""
+
+    state: OptimizerState
 
     @classmethod
     def open(cls, optimizer: TorchOptimizer, owners: Owners) -> Live:
@@ -105,7 +109,14 @@ class Optimizer(LiveOptimizer):
         self.state = OptimizerState(parts | self.extra, meta)
         self.state._elsewhere = frozenset(n for n, one in self.by_name.items() if not one.holds)
 
-    # A bridge whose parameters are not the model's own tensors overrides these three, and `make`.
+    def match(self, matcher: Matcher, source: Any, path: Path) -> Step | None:
+        return match_optimizer(matcher, self, source, path)
+
+    # A bridge whose parameters are not the model's own tensors overrides these five.
+
+    def refuses(self, entries: Mapping[Hashable, Entry]) -> dict[Hashable, str]:
+        """The parameters whose saved `entries` this optimizer cannot take, each with the reason."""
+        return {}
 
     def holds(self, named: NamedParameter) -> bool:
         return True
@@ -125,6 +136,10 @@ class Optimizer(LiveOptimizer):
         return {self.by_name[name].parameter: entry for name, entry in entries.items()}
 
     def make(self, named: NamedParameter, key: Path, spec: Spec, role: Role, kind: str) -> Any:
+        """The array to fill for the entry at `key` of a parameter's state; None to load it whole.
+
+        `kind` is that of the array when it was saved. The live entry may be handed out.
+        """
         parameter = named.parameter
         current: Any = len(key) == 1 and (self.optimizer.state.get(parameter) or {}).get(key[0])
         if kind != "torch" and not torch.is_tensor(current):

@@ -139,6 +139,7 @@ class Pair(NamedTuple):
     group: int
     key: Hashable
     by_position: bool
+    has_moved: bool  # whether the key was saved at another position
 
 
 def pair_parameters(
@@ -150,8 +151,9 @@ def pair_parameters(
     for i, group in enumerate(groups):
         listed = saved[i] if i < len(saved) else ()
         for one, there in zip(group, chain(listed, repeat(None)), strict=False):
-            key = next((name for name in one.names if type(name) is str and name in keys), None)
+            key: Hashable = next((n for n in one.names if type(n) is str and n in keys), None)
             by_position = (
                 key is None and there not in named and int in (type(there), type(one.name))
             )
-            yield Pair(one, i, there if by_position else key, by_position)
+            key = there if by_position else key
+            yield Pair(one, i, key, by_position, key != there)

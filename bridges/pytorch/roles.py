@@ -7,7 +7,7 @@ Such state is sharded, flattened and cast as its parameter is. Other state is "r
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from statetree.extend import Path, is_array, walk
+from statetree.extend import Path, Spec, is_array, walk
 
 Role = Literal["elementwise", "replicated", "local"]
 Entry = Mapping[Any, Any]  # the state of one parameter
@@ -39,3 +39,13 @@ def elementwise_keys(entries: Iterable[tuple[Sequence[int], Entry]]) -> set[Path
             if is_array(leaf):
                 fits[key] = fits.get(key, True) and is_elementwise(key, leaf.shape, shape)
     return {key for key, fit in fits.items() if fit}
+
+
+def shard_rule(spec: Spec) -> dict[str, Any] | None:
+    """How a parameter is cut, as JSON. Parallel slices of one mesh, such as `mesh["dp"]` under
+    tensor parallelism, give the same.
+    """
+    doc = spec.sharding.to_json() if spec.sharding else None
+    if not doc or "mesh" not in doc:
+        return doc
+    return doc | {"mesh": {key: value for key, value in doc["mesh"].items() if key != "first"}}

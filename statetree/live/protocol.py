@@ -1,35 +1,15 @@
 """The bridge protocol: a live object taken apart into a typed node, and the way to put it back."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..sharding.spec import Spec
 from ..tree.paths import Path
-from ..tree.states import ModelState, OptimizerState, State
+from ..tree.states import ModelState, State
 
-
-@dataclass(frozen=True)
-class Slot:
-    """One named parameter of a live optimizer.
-
-    `names` has its name and then those tied to it; a parameter that the tree does not name has its
-    position instead. State is read only if this rank `holds` some for the parameter.
-    """
-
-    names: tuple[Hashable, ...]
-    spec: Spec
-    holds: bool = True
-
-
-def shard_rule(spec: Spec) -> Any:
-    """How a parameter is cut, as JSON. Parallel slices of one mesh, such as `mesh["dp"]` under
-    tensor parallelism, give the same.
-    """
-    doc = spec.sharding and spec.sharding.to_json()
-    if not doc or "mesh" not in doc:
-        return doc
-    return doc | {"mesh": {key: value for key, value in doc["mesh"].items() if key != "first"}}
+if TYPE_CHECKING:
+    from ..restoring.match import Matcher
+    from ..restoring.steps import Step
 
 
 class Live:
@@ -71,21 +51,15 @@ class LiveModel(Live):
         return []
 
 
-class LiveOptimizer(Live):
-    state: OptimizerState
-    groups: list[list[Slot]]
+class SelfMatching(Live):
+    """An object whose `state` does not show what it can take: a new optimizer has none yet."""
 
-    def make(self, slot: Slot, key: Path, spec: Spec, role: str, kind: str) -> Any:
-        """The array to fill for the entry at `key` of a parameter's state; None to load it whole.
+    def match(self, matcher: "Matcher", source: Any, path: Path) -> "Step | None":
+        """The step that gives the state for `put`; None to leave the object as it is.
 
-        `role` is "elementwise", "replicated" or "local", and `kind` that of the array when it was
-        saved. The live entry may be handed out.
+        Whatever does not fit is reported to `matcher`.
         """
         raise NotImplementedError
-
-    def refuses(self, entries: Mapping[Hashable, Mapping[Any, Any]]) -> list[tuple[Hashable, str]]:
-        """The parameters whose saved `entries` this optimizer cannot take, each with the reason."""
-        return []
 
 
 # The models and bare parameters of the tree that is being captured, by path.

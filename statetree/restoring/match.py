@@ -26,8 +26,7 @@ from ..tree.paths import Path, Selection, shown
 from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
 from .match_arrays import Fills, match_array, new_array
-from .match_live import match_live
-from .match_names import keyed_like
+from .match_live import keyed_like, match_live
 from .match_ranks import match_per_rank, own_value, replace_by_rank
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report

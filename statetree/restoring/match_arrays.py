@@ -3,14 +3,11 @@
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ..arrays.indexing import LARGE
-from ..arrays.jobs import BLOCK
 from ..arrays.kinds import NUMPY, kind_named, require_kind
 from ..arrays.local import LocalArray, as_local, as_source, has_data, identity, is_array, local
-from ..arrays.source import Source
-from ..sharding.box import Box, blocks
+from ..arrays.source import Source, same_values
+from ..sharding.box import Box
 from ..sharding.spec import Shard, Spec, can_cast
 from ..tree.paths import Path, shown
 from .steps import ABSENT, Fill, Keep, NewArray, Step, Tied
@@ -65,7 +62,7 @@ class Fills:
         """
         differ = [
             _saved_identity(source) != _saved_identity(first := self.by_target[tie].source)
-            and not all(_equal(first, source, box) for box in as_local(target).held_boxes())
+            and not same_values(first, source, as_local(target).held_boxes())
             for tie, _, source, target in self._ties
         ]
         gone = {each[0] for each, differs in zip(self._ties, differ, strict=True) if differs}
@@ -83,12 +80,6 @@ class Fills:
 
 def _saved_identity(source: Source) -> Hashable:
     return identity(source.array) if isinstance(source, LocalArray) else id(source)
-
-
-def _equal(a: Source, b: Source, box: Box) -> bool:
-    if a.spec.dtype != b.spec.dtype:
-        return all(np.array_equal(a.take(x), b.take(x)) for x in blocks(box, BLOCK // 8))
-    return all(a.take(x).tobytes() == b.take(x).tobytes() for x in blocks(box, BLOCK // 8))
 
 
 def match_array(
@@ -146,6 +137,22 @@ def new_array(matcher: "Matcher", old: Any, source: Any, path: Path) -> Step:
         return Keep(old)
     like = like if held is not None and held.kind == saved.kind else None
     return _fill_new(matcher, spec, saved, like, path)
+
+
+def fill_made(
+    matcher: "Matcher", target: Any, source: Any, path: Path, in_place: bool, scope: Hashable
+) -> Step:
+    """Fill an array that a bridge has handed out, which with `in_place` may be a live one.
+
+    Other targets that have one spec, one `scope` and a tied source become one array.
+    """
+    held = as_local(target, path)
+    saved = check_fit(matcher, held, source, path)
+    if saved is None:
+        return Keep(ABSENT)
+    if in_place and not matcher.pure:
+        return matcher.fills.into(target, matcher.fills.tie(target), saved, path)
+    return matcher.fills.new(Fill(path, saved, target, copy=matcher.pure), (scope, held.spec))
 
 
 def _local_or_none(old: Any) -> LocalArray | None:

@@ -1,21 +1,19 @@
-"""Matches models and other live objects with a source. Optimizers have files of their own."""
+"""Matches models and other live objects with a source."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..arrays.local import as_source, is_array
-from ..live.protocol import Live, LiveModel, LiveOptimizer
+from ..live.protocol import Live, LiveModel, SelfMatching
 from ..sharding.ranks import ByRank, PerRank
 from ..tree.nodes import Children, children, is_keyed
 from ..tree.paths import Path, shown
-from ..tree.states import ModelState, ObjectState, State
+from ..tree.states import Group, ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
 from .match_arrays import match_array
-from .match_names import keyed_like
-from .match_optimizer import match_optimizer
 from .match_ranks import own_value
-from .steps import ABSENT, CapturedModel, Keep, PutModel, PutObject, Step, Steps
+from .steps import ABSENT, CapturedModel, Keep, PutMatched, PutModel, PutObject, Step, Steps
 
 if TYPE_CHECKING:
     from .match import Matcher
@@ -29,13 +27,12 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
         return matcher.missing(target, path)
     if live is not None and isinstance(live.state, ObjectState):
         return _object(matcher, target, live, source, path)
-    is_optimizer = isinstance(live, LiveOptimizer)
+    if isinstance(live, SelfMatching):
+        if (state := live.match(matcher, source, path)) is None:
+            return Keep(target)
+        return state if matcher.pure else PutMatched(path, live, state, target)
     if not is_keyed(source):
-        return matcher.other_type(
-            target, source, path, "an optimizer" if is_optimizer else "a model"
-        )
-    if isinstance(live, LiveOptimizer):
-        return match_optimizer(matcher, target, live, source, path)
+        return matcher.other_type(target, source, path, "a model")
     if isinstance(live, LiveModel) and not matcher.pure:
         return _live_model(matcher, target, live, source, path)
     return _captured_model(matcher, target if live is None else live.state, source, path)
@@ -179,3 +176,14 @@ def _other_class(saved: ObjectState, state: State) -> str | None:
     if theirs is None and not state.keys().isdisjoint(saved):
         return None  # another library's file names no class
     return f"saved from a {theirs or 'dict'}, whose keys are not those of a {ours}"
+
+
+def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Children:
+    """`saved`, the children of `source`, under the keys that `target` has for them."""
+    if type(source) in (list, tuple) and isinstance(target, tuple) and hasattr(target, "_fields"):
+        fields: dict[Hashable, Hashable] = dict(enumerate(below))
+        return {fields.get(key, key): child for key, child in saved.items()}
+    if below and isinstance(source, Group) and source.meta.get("text_keys"):
+        mine = {str(key): key for key in below}
+        return {mine.get(str(key), key): child for key, child in saved.items()}
+    return saved

@@ -231,6 +231,17 @@ class PutObject(Step):
 
 
 @dataclass(frozen=True)
+class PutMatched(PutObject):
+    """Hands `target` the state that its own bridge has matched."""
+
+    target: Any = field(repr=False)
+
+    def run(self, done: Done) -> Any:
+        super().run(done)
+        return self.target  # which may only pass calls on to the object that `live` opened
+
+
+@dataclass(frozen=True)
 class PutModel(Step):
     """Hands a live model those of its `entries` that fit."""
 

@@ -152,9 +152,7 @@ class Optimizer(SelfMatching):
             device = torch.device("cpu") if key == STEP else device_of(parameter)
             return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
 
-    def _moment(
-        self, parameter: torch.Tensor, key: Path, spec: Spec, current: object
-    ) -> torch.Tensor:
+    def _moment(self, parameter: torch.Tensor, key: Path, spec: Spec, current: Any) -> Any:
         if not lowbit.is_low_bit_optimizer(self.optimizer):
             return current if _is_reusable(current, parameter, spec) else _moment(parameter, spec)
         if torch.is_tensor(current):

@@ -155,7 +155,7 @@ def fill_made(
     if saved is None:
         return Keep(ABSENT)
     if in_place and not matcher.pure:
-        return matcher.fills.into(target, matcher.fills.tie(target), saved, path)
+        return matcher.fills.into(Fill(path, saved, target), matcher.fills.tie(target))
     return matcher.fills.new(Fill(path, saved, target, copy=matcher.pure), (scope, held.spec))
 
 

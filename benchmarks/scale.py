@@ -5,7 +5,7 @@ Time and memory are the larger of the first and the last rank's.
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -16,15 +16,11 @@ import numpy as np
 import statetree as st
 from statetree.arrays.jobs import MEMORY
 from statetree.format import manifest
-from statetree.format.objects import Write
 from statetree.ranks.world import World
-from statetree.saving.describe import describe
-from statetree.saving.planning import plan
-from statetree.saving.writes import writes
+from statetree.saving import plan
 from statetree.sharding.box import ceil_div
 from statetree.sharding.shardings import Sharding
-from statetree.storage import writer
-from statetree.storage.folder import locate
+from statetree.storage.writer import plan_files
 from statetree.tree.values import Doc, dumps
 from tests.ranks import on_ranks
 
@@ -97,7 +93,7 @@ def tree(shardings: Shardings, rank: int) -> Any:
 
 
 class _Waiting(Exception):
-    """A rank has spoken in a round that the leader has not answered yet."""
+    """A rank has spoken in a round that rank 0 has not answered yet."""
 
 
 @dataclass
@@ -116,19 +112,26 @@ class _Replay:
     transcript: _Transcript
     round: int = -1
 
-    def agree(self, message: Sequence[Doc] = (), decide: Any = None) -> Doc:
+    def gather(self, message: Sequence[Doc] = ()) -> list[list[Doc]] | None:
         self.round += 1
-        said, answers, ranks = self.transcript.said, self.transcript.answers, self.world.ranks
-        parts = list(map(dumps, message))
+        said, ranks, parts = self.transcript.said, self.world.ranks, list(map(dumps, message))
         if self.round == len(said):
             raise _Waiting(parts)
         if not self.world.is_coordinator:
-            return json.loads(answers[self.round])
+            return None
         sampled = said[self.round]
         parsed = {part: json.loads(part) for part in set(sum(sampled, []))}
-        answer = decide([[parsed[p] for p in sampled[r * SAMPLED // len(ranks)]] for r in ranks])
-        answers[self.round : self.round + 1] = [dumps(answer)]
+        return [[parsed[p] for p in sampled[r * SAMPLED // len(ranks)]] for r in ranks]
+
+    def broadcast(self, answer: Doc = None) -> Doc:
+        if not self.world.is_coordinator:
+            return json.loads(self.transcript.answers[self.round])
+        self.transcript.answers[self.round : self.round + 1] = [dumps(answer)]
         return answer
+
+    def all_reduce(self, message: Sequence[Doc], decide: Callable[[Any], Doc]) -> Doc:
+        messages = self.gather(message)
+        return self.broadcast(messages and decide(messages))
 
 
 def simulate(_: int, scheme: Callable[[int], Shardings], count: int) -> list[Any]:
@@ -136,16 +139,16 @@ def simulate(_: int, scheme: Callable[[int], Shardings], count: int) -> list[Any
     sampled = np.linspace(0, count - 1, SAMPLED, dtype=int).tolist()
     trees = {rank: tree(shardings, rank) for rank in sampled}
 
-    def files(draft: manifest.Manifest, share: list[Write], rank: int) -> int:
-        turn = slice(rank, None, count)
-        jobs = writer.write_jobs(locate("."), draft, share, np.empty, rank, turn, MEMORY)
-        return sum(1 for _ in jobs)
-
-    def act(rank: int) -> manifest.Manifest:
+    def act(rank: int) -> Any:
+        plan._last.clear()  # a first save
         call: Any = _Replay(World(rank, ranks), transcript)
-        draft, share = plan(call, describe(trees[rank], rank, compare=True), "auto", MEMORY)
-        files(draft, share, rank)
-        return draft
+        mine = plan.describe_on_all_ranks(call, trees[rank], MEMORY)
+        return plan.plan_save(call, mine, "auto", MEMORY, "check")
+
+    def files(rank: int) -> int:
+        writes = plan.list_writes(draft.arrays, defaultdict(int), rank)
+        share = plan_files(writes, draft.arrays, draft.layout, World(rank, ranks), MEMORY)
+        return len(share.files) + len(share.groups) + bool(share.index)
 
     def next_message(rank: int) -> list[bytes] | None:
         try:
@@ -156,16 +159,16 @@ def simulate(_: int, scheme: Callable[[int], Shardings], count: int) -> list[Any
 
     while (first := next_message(0)) is not None:
         transcript.said.append([first, *(next_message(rank) or [] for rank in sampled[1:])])
-    leader = measure.sample(lambda: manifest.encode(act(0)))
-    follower, draft = measure.sample(lambda: act(count - 1)), act(0)
+    first_rank = measure.sample(lambda: manifest.encode(act(0).manifest))
+    last_rank, draft = measure.sample(lambda: act(count - 1)), act(0).manifest
     loads = _loads(draft.arrays, count)
     heard = sum(len(b"".join(parts)) for round in transcript.said for parts in round)
     return [
-        max(leader.seconds, follower.seconds),
-        max(leader.memory, follower.memory) / 1e6,
+        max(first_rank.seconds, last_rank.seconds),
+        max(first_rank.memory, last_rank.memory) / 1e6,
         max(heard * count / SAMPLED, sum(map(len, transcript.answers))) / 1e6,
         len(manifest.encode(draft)) / 1e6,
-        max(files(draft, list(writes(draft.arrays, r)), r) for r in (0, int(loads.argmax()))),
+        max(files(r) for r in (0, int(loads.argmax()))),
         float(loads.max() / loads.mean()),
     ]
 
@@ -177,7 +180,10 @@ def _loads(entries: list[Any], count: int) -> Any:
     distinct = list({(id(entry.form), entry.first): entry for entry in stored}.values())
     loads = np.array(
         [
-            sum(w.nbytes * alike[id(w.entry.form), w.entry.first] for w in writes(distinct, rank))
+            sum(
+                write.object.nbytes * alike[id(write.entry.form), write.entry.first]
+                for write in plan.list_writes(distinct, defaultdict(int), rank)
+            )
             for rank in range(count)
         ]
     )

@@ -4,21 +4,20 @@ A local dict holds one flat array for each wrapped module (a unit): its paramete
 the model's order. So a model of the same architecture names them, however it is wrapped now.
 """
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from statetree.extend import (
     Box,
     ByRank,
     Group,
     Live,
-    LiveOptimizer,
     MismatchError,
     ModelState,
     Opaque,
+    OptimizerState,
     Path,
     Shape,
     Source,
@@ -30,15 +29,18 @@ from statetree.extend import (
     rebuild,
     shown,
     unwrap,
+    without_wrappers,
 )
 
+from ..layouts import FLAT_PARAM, memory_order
 from .arrays import Pieces, Reshaped
 
-FLAT = "_flat_param"
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+if TYPE_CHECKING:
+    from ..pytorch.optimizers import Optimizer
+    from ..pytorch.parameters import NamedParameter
 
 
-class Part(NamedTuple):
+class Position(NamedTuple):
     """Where a parameter lies in a flat array: the arguments of `Reshaped`."""
 
     shape: Shape
@@ -46,7 +48,7 @@ class Part(NamedTuple):
     axes: Shape = ()
 
 
-Unit = dict[Hashable, Part]
+Unit = dict[Hashable, Position]
 OpenLive = Callable[[Any], Live | None]
 
 
@@ -83,9 +85,12 @@ def name_parts(source: Any, target: Any, open_live: OpenLive) -> Any:
 
     def optimizer(saved: Any, target: Any, path: Path) -> Any:
         live, below = open_live(target), children(saved) or {}
-        if not (isinstance(live, LiveOptimizer) and isinstance(below.get("state"), Unnamed)):
+        if not (live and isinstance(live.state, OptimizerState)):
             return None
-        return rebuild(saved, below | _name_optimizer(below, live, layouts, axes, path))
+        if not isinstance(below.get("state"), Unnamed):
+            return None
+        groups = cast("Optimizer", live).groups
+        return rebuild(saved, below | _name_optimizer(below, groups, layouts, axes, path))
 
     return _replace(optimizer, _replace(model, source, target, ()), target, ())
 
@@ -107,8 +112,10 @@ def _replace(name: Callable[[Any, Any, Path], Any], saved: Any, target: Any, pat
 
 
 def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, list[Unit]]:
-    entries = {_WRAPPERS.sub("", key): value for key, value in saved.items()}
-    flats = {k.removesuffix(FLAT): entries.pop(k) for k in list(entries) if k.endswith(FLAT)}
+    entries = {without_wrappers(key): value for key, value in saved.items()}
+    flats = {
+        k.removesuffix(FLAT_PARAM): entries.pop(k) for k in list(entries) if k.endswith(FLAT_PARAM)
+    }
     ranks = next(iter(flats.values())).ranks
     ties: dict[Hashable, list[str]] = {}
     for name, leaf in model.items():
@@ -131,12 +138,12 @@ def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, lis
             has_slices = True
         elif around:
             prefix = max(around, key=len)
-            part = units.setdefault(prefix, {})[names[0]] = Part(shape, ends[prefix], axes)
+            part = units.setdefault(prefix, {})[names[0]] = Position(shape, ends[prefix], axes)
             entries |= dict.fromkeys(names, Reshaped(flats[prefix].parts[0], *part))
             ends[prefix] += prod(shape)
     for prefix, flat in flats.items():
         if ends[prefix] != flat.parts[0].size and (ends[prefix] or not has_slices):
-            raise _misfit((*path, prefix + FLAT), flat.parts[0].size, ends[prefix])
+            raise _misfit((*path, prefix + FLAT_PARAM), flat.parts[0].size, ends[prefix])
     # The order of `model.parameters()` under FSDP1: a unit comes before those inside it.
     order = [_module_order(model, prefix) for prefix in units]
     in_order = [unit for _, unit in sorted(zip(order, units.values(), strict=True))]
@@ -144,12 +151,9 @@ def _name_model(saved: Group, model: ModelState, path: Path) -> tuple[Group, lis
 
 
 def _axes(leaf: Any) -> Shape:
-    """FSDP1 flattens a parameter in memory order, which for channels-last is not C order."""
-    if order := getattr(leaf, "order", None):  # the model is itself under FSDP1
-        return tuple(order)
-    if getattr(leaf, "is_contiguous", lambda: True)():
-        return ()
-    return tuple(sorted(range(leaf.ndim), key=lambda axis: -leaf.stride(axis)))
+    if hasattr(leaf, "stride") and not leaf.is_contiguous():
+        return memory_order(leaf.shape, leaf.stride())
+    return tuple(getattr(leaf, "order", None) or ())  # the model may itself be under FSDP1
 
 
 def _module_order(model: ModelState, prefix: str) -> tuple[int, int]:
@@ -158,7 +162,7 @@ def _module_order(model: ModelState, prefix: str) -> tuple[int, int]:
 
 def _name_optimizer(
     saved: Mapping[Any, Any],
-    live: LiveOptimizer,
+    live: "Sequence[Sequence[NamedParameter]]",
     layouts: list[list[Unit]],
     axes: Mapping[Hashable, Shape],
     path: Path,
@@ -166,16 +170,16 @@ def _name_optimizer(
     """Positions stand for units or, with `use_orig_params=True`, for the parameters themselves."""
     states, groups = saved["state"].parts, saved["param_groups"]
     counts = [len(group["params"]) for group in groups]
-    slots = [slot for group in live.groups for slot in group]
-    names = {name for slot in slots for name in slot.names}
+    parameters = [one for group in live for one in group]
+    names = {name for one in parameters for name in one.names}
     mine = ([unit for unit in units if unit.keys() <= names] for units in layouts)
     if units := next((units for units in mine if counts == [len(units)]), None):
         listed = [name for unit in units for name in unit]
         groups = [{**groups[0], "params": listed}]
-    elif counts == list(map(len, live.groups)):
+    elif counts == list(map(len, live)):
         units = [
-            {at: Part(slot.spec.shape, 0, axes.get(slot.names[0], ()))}
-            for at, slot in enumerate(slots)
+            {at: Position(one.spec.shape, 0, axes.get(one.name, ()))}
+            for at, one in enumerate(parameters)
         ]
     else:
         raise MismatchError(
@@ -203,7 +207,7 @@ def _split(entries: list[Mapping[Any, Any]], unit: Unit, path: Path) -> dict[Has
             value = _joined(parts, padded if _size(parts) == padded else size, (*path, key))
         for name, part in unit.items():
             # A step that the parameters shared becomes a leaf of each, or it would stay shared.
-            place = part if is_split else Part(())
+            place = part if is_split else Position(())
             named[name][key] = Reshaped(value, *place) if isinstance(value, Source) else value
     return named
 

@@ -100,6 +100,14 @@ def overflowed(result: Array, values: Array) -> bool:
     return not finite.all() and bool(np.isfinite(values[~finite]).any())
 
 
+def same_values(a: Source, b: Source, boxes: Iterable[Box]) -> bool:
+    """Whether two arrays of one shape agree in `boxes`: bit for bit, if they have one dtype."""
+    parts = (block for box in boxes for block in blocks(box, BLOCK // 8))
+    if a.spec.dtype != b.spec.dtype:
+        return all(np.array_equal(a.take(part), b.take(part)) for part in parts)
+    return all(a.take(part).tobytes() == b.take(part).tobytes() for part in parts)
+
+
 def span_jobs(
     shape: Shape, box: Box, into: Array, read_span: Callable[[Box, Array], None]
 ) -> Iterator[Job]:

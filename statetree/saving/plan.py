@@ -7,6 +7,7 @@ values, step counts and state that differs by rank, is merged anew at each save.
 
 import secrets
 import warnings
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -253,7 +254,7 @@ def list_writes(entries: list[Entry], numbers: Mapping[str, int], rank: int) -> 
             mine = known[id(form), entry.first] = []
             for region in form.regions(rank):
                 holders = form.holders(region)
-                start = (holders.index(rank) - entry.first) % len(holders)
+                start = (bisect_left(holders, rank) - entry.first) % len(holders)
                 mine += objects_of(form, region, start, len(holders))
         for each in mine:
             writes.append(Write(numbers[entry.label], entry, each))

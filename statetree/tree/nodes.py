@@ -219,13 +219,17 @@ def transform(
     fn: Callable[[Path, Any], Any],
     stop: Callable[[Any], bool] | None = None,
     path: Path = (),
+    build: Callable[[Any, Children], Any] = rebuild,
 ) -> Any:
-    """A tree like `tree`, with `fn(path, leaf)` in place of each leaf that `walk` would yield."""
+    """A tree like `tree`, with `fn(path, leaf)` in place of each leaf that `walk` would yield.
+
+    `build(node, children)` makes each new node.
+    """
 
     def expand(_: Path, node: Any) -> Children | None:
         return None if stop and stop(node) else children(node)
 
-    return fold(tree, fn, lambda _, node, new: rebuild(node, new), expand, path)
+    return fold(tree, fn, lambda _, node, new: build(node, new), expand, path)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

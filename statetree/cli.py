@@ -15,7 +15,9 @@ from .arrays.lazy import LazyArray
 from .errors import CorruptError, StateTreeError
 from .format.manifest import MANIFEST
 from .progress import size_text
+from .restoring.export import export
 from .restoring.open import Checkpoint, open
+from .restoring.verify import verify as verify_checkpoint
 from .run.steps import Step, survey
 from .saving.save import save
 from .sharding.spec import DType, as_dtype, dtype_name, is_float
@@ -24,12 +26,10 @@ from .tree.nodes import unwrap, walk
 from .tree.outline import describe, outline, printable, sharding_text
 from .tree.paths import Path, text
 from .tree.states import ModelState
+from .view.diff import diff as compute_diff
 from .view.shell import print_error, print_json, print_lines, print_table, print_warning
 from .view.stats import COLUMNS, select_leaves
 from .view.stats import stats as compute_stats
-from .view.diff import diff as compute_diff
-from .restoring.export import export
-from .restoring.verify import verify as verify_checkpoint
 from .view.table import Record, Table
 
 EXIT_OK, EXIT_FAILED, EXIT_USAGE = 0, 1, 2
@@ -256,7 +256,14 @@ def convert(
             layout=layout.value,
         )
     else:
-        export(part, destination, to.value, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite)
+        export(
+            part,
+            destination,
+            to.value,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+        )
     if json:
         print_json({"source": checkpoint.path, "destination": destination, "format": to.value})
 

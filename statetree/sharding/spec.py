@@ -147,7 +147,9 @@ class Shard:
         sides = zip(region.offset, region.shape, space, strict=False)
         is_inside = all(0 <= at <= at + n <= length for at, n, length in sides)
         if not (is_inside and len(region.offset) == len(region.shape) == len(space)):
-            BoxSharding({0: [region]}, flat=self.flat).check(self.shape)  # raises, and names the box
+            BoxSharding({0: [region]}, flat=self.flat).check(
+                self.shape
+            )  # raises, and names the box
 
     @property
     def flat(self) -> bool:

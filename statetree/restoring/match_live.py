@@ -1,16 +1,16 @@
 """Matches models and other live objects with a source."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..arrays.kinds import kind_of
 from ..arrays.local import as_source, is_array
 from ..live.protocol import Live, LiveModel, SelfMatching
 from ..sharding.ranks import ByRank, PerRank
-from ..tree.nodes import Children, children, is_keyed
+from ..tree.nodes import Children, children, is_keyed, keyed_like
 from ..tree.paths import Path, shown
-from ..tree.states import Group, ModelState, ObjectState, State
+from ..tree.states import ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
 from .match_arrays import match_array
 from .match_ranks import own_value
@@ -177,14 +177,3 @@ def _other_class(saved: ObjectState, state: State) -> str | None:
     if theirs is None and not state.keys().isdisjoint(saved):
         return None  # another library's file names no class
     return f"saved from a {theirs or 'dict'}, whose keys are not those of a {ours}"
-
-
-def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Children:
-    """`saved`, the children of `source`, under the keys that `target` has for them."""
-    if type(source) in (list, tuple) and isinstance(target, tuple) and hasattr(target, "_fields"):
-        fields: dict[Hashable, Hashable] = dict(enumerate(below))
-        return {fields.get(key, key): child for key, child in saved.items()}
-    if below and isinstance(source, Group) and source.meta.get("text_keys"):
-        mine = {str(key): key for key in below}
-        return {mine.get(str(key), key): child for key, child in saved.items()}
-    return saved

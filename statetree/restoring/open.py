@@ -14,8 +14,7 @@ from ..live.capture import Scope, capture
 from ..live.registry import CLASSES
 from ..sharding.spec import Spec
 from ..storage import commit
-from ..storage.commit import read_manifest
-from ..storage.folder import Folder, PathLike, locate
+from ..storage.folder import Folder, PathLike, locate, read_manifest
 from ..storage.reader import Stored
 from ..tree.codec import ungroup
 from ..tree.nodes import Children, Root, children, fold, rebuild, walk

@@ -76,7 +76,7 @@ class LocalFolder(Folder):
     def _open(self, key: str) -> tuple[int, int]:
         """Return the descriptor and size of a regular file that really lies in this folder."""
         path = self._path(key)
-        self._check_parents(os.path.dirname(key))
+        self._check_parents(key)
         try:
             fd = os.open(path, _READ)
         except OSError as error:
@@ -92,11 +92,13 @@ class LocalFolder(Folder):
         return fd, status.st_size
 
     def _check_parents(self, key: str) -> None:
-        if key and key not in self._checked_parents:
-            self._check_parents(os.path.dirname(key))
-            if os.path.islink(self._path(key)):
-                self._resolve(self._path(key))
-            self._checked_parents.add(key)
+        unchecked = []
+        while (key := key.rpartition("/")[0]) and key not in self._checked_parents:
+            unchecked.append(key)
+        for parent in reversed(unchecked):
+            if os.path.islink(path := f"{self.root}/{parent}"):
+                self._resolve(path)
+            self._checked_parents.add(parent)
 
     def _resolve(self, link: str) -> str:
         target = os.path.realpath(link)

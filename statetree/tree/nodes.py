@@ -19,7 +19,7 @@ from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard, Spec
 from . import jax_nodes
 from .paths import Path, shown
-from .states import State
+from .states import Group, State
 
 NAMESPACE = "statetree"
 OWN_NAMESPACE = "statetree.flatten"
@@ -162,9 +162,22 @@ def _is_mutable_dataclass(node: Any) -> bool:
 def is_keyed(node: Any) -> bool:
     """Whether children can be dropped from `node` and added to it by key."""
     node = unwrap(node)
+    if type(node) is dict:
+        return True
     return isinstance(node, Mapping) and not (
         dataclasses.is_dataclass(node) or is_registered_node(node)
     )
+
+
+def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Children:
+    """`saved`, the children of `source`, under the keys that `target` has for them."""
+    if type(source) in (list, tuple) and isinstance(target, tuple) and hasattr(target, "_fields"):
+        fields: dict[Hashable, Hashable] = dict(enumerate(below))
+        return {fields.get(key, key): child for key, child in saved.items()}
+    if below and isinstance(source, Group) and source.meta.get("text_keys"):
+        mine = {str(key): key for key in below}
+        return {mine.get(str(key), key): child for key, child in saved.items()}
+    return saved
 
 
 def descend(node: Any, path: Path, above: tuple[int, ...]) -> tuple[int, ...]:

@@ -60,5 +60,5 @@ from .tree.opaque import Opaque
 from .tree.outline import describe
 from .tree.paths import Path, first_few, shown, text
 from .tree.states import Group, Member, ModelState, ObjectState, OptimizerState, State, versioned
-from .tree.values import Doc, TorchValue, Unstorable, dumps, encode_value
+from .tree.values import Doc, TorchValue, dumps
 from .tree.wrappers import WRAPPERS, is_wrapped, match_keys, match_versions, without_wrappers

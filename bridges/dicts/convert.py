@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from statetree.extend import (
     TIMEOUT,
@@ -100,7 +101,7 @@ def _resolved(sd: Any, model: nn.Module) -> Any:
 
 
 def _possible_kinds(
-    wrapped: WrappedModel, sd: Any, optimizer: Any
+    wrapped: WrappedModel, sd: Any, optimizer: Optimizer | None
 ) -> dict[str, Callable[[], Items]]:
     """Each kind that this rank's dict may be, with the function that gives its items."""
     if not sd:
@@ -177,7 +178,7 @@ def to_state_dict(
     flavor: str,
     state: Any,
     model: nn.Module,
-    optimizer: Any,
+    optimizer: Optimizer | None,
     kind: str,
     rank0_only: bool,
     timeout: float,
@@ -244,7 +245,7 @@ def _check_arguments(
 
 
 def _items(
-    wrapped: WrappedModel, state: Any, optimizer: Any, is_model: bool
+    wrapped: WrappedModel, state: Any, optimizer: Optimizer | None, is_model: bool
 ) -> tuple[Items, Groups]:
     meta, entries = getattr(state, "meta", {}), for_this_rank(dict(state))
     if is_model:
@@ -313,7 +314,7 @@ def _optimizer_dict(
     entries: dict[str, Any],
     meta: Mapping[str, Any],
     groups: Groups,
-    optimizer: Any,
+    optimizer: Optimizer | None,
 ) -> dict[str, Any]:
     wrapped, state = layout.wrapped, entries.pop("state", {})
     if layout.flavor == "fsdp1":

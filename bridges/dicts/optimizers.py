@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from statetree.extend import (
     MismatchError,
@@ -119,7 +120,9 @@ def _untied(entry: Mapping[Any, Any], name: Hashable) -> dict[Any, Any]:
     return transform(dict(entry), own)  # type: ignore[no-any-return]
 
 
-def pairings(wrapped: WrappedModel, sd: Mapping[str, Any], optimizer: Any) -> dict[str, PairedDict]:
+def pairings(
+    wrapped: WrappedModel, sd: Mapping[str, Any], optimizer: Optimizer | None
+) -> dict[str, PairedDict]:
     """The pairings that fit, as "whole" or "local". One rank's dict may fit both."""
     keys = [list(group["params"]) for group in sd["param_groups"]]
     listed = [key for group in keys for key in group]
@@ -159,7 +162,7 @@ def _pair_by_name(
 
 
 def _pair_by_position(
-    wrapped: WrappedModel, sd: Mapping[str, Any], keys: list[list[int]], optimizer: Any
+    wrapped: WrappedModel, sd: Mapping[str, Any], keys: list[list[int]], optimizer: Optimizer | None
 ) -> dict[str, PairedDict]:
     listed, sizes = [key for group in keys for key in group], [len(group) for group in keys]
     found = {}
@@ -189,7 +192,7 @@ def _pair_by_position(
     )
 
 
-def _candidates(wrapped: WrappedModel, optimizer: Any, count: int) -> list[Groups]:
+def _candidates(wrapped: WrappedModel, optimizer: Optimizer | None, count: int) -> list[Groups]:
     """The optimizer's parameters or, without one, the two usual ways to list a model's."""
     if optimizer is not None:
         return [wrapped.groups(_parameters_of(optimizer))]
@@ -231,14 +234,14 @@ def _length(part: FlatSlice, count: int, rank: int) -> int:
     return length if part.piece.own is None else int(here.stop - here.start)
 
 
-def _parameters_of(optimizer: Any) -> list[list[torch.Tensor]]:
+def _parameters_of(optimizer: Optimizer) -> list[list[torch.Tensor]]:
     if not isinstance(getattr(optimizer, "param_groups", None), list):
         raise TypeError(f"The third argument is the optimizer, not a {type(optimizer).__name__}.")
     return [list(group["params"]) for group in optimizer.param_groups]
 
 
 def pair_state(
-    wrapped: WrappedModel, state: Mapping[str, Any], optimizer: Any
+    wrapped: WrappedModel, state: Mapping[str, Any], optimizer: Optimizer | None
 ) -> tuple[Groups, Entries]:
     """The optimizer's parameters, and `state`'s entries under the first of their names."""
     listed = [list(group["params"]) for group in state["param_groups"]]

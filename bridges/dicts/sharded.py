@@ -1,7 +1,7 @@
 """ShardedTensors and DTensors in PyTorch's dicts: checked against the model's ranks, and built."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,12 +12,17 @@ from ..pytorch import flat
 from ..pytorch.dtensors import is_dtensor_type, mesh_of
 from ..pytorch.flat import Unit
 
+if TYPE_CHECKING:
+    from torch.distributed._shard.metadata import ShardMetadata
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+    from torch.distributed.tensor import DTensor
 
-def is_sharded_tensor(value: Any) -> bool:
+
+def is_sharded_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value).__name__ == "ShardedTensor"
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> bool:
     return is_sharded_tensor(value) or is_dtensor_type(type(value))
 
 
@@ -26,7 +31,7 @@ def other_world_size(kind: str, saved: int, now: int) -> MismatchError:
         f"This {kind} state dict was made on {_ranks(saved)}, and the model is sharded over {now}. "
         f"To reshard it, convert it on {_ranks(saved)} with from_state_dict and statetree.save the "
         "result, or give statetree.open the files of all those ranks; statetree.restore reads "
-        "either at any rank count."
+        "either at any world size."
     )
 
 
@@ -46,7 +51,9 @@ def rows(mesh: Mesh, shape: Shape) -> tuple[NamedSharding, Box]:
     return sharding, sharding.regions(shape, dist.get_rank())[0]
 
 
-def from_sharded_tensor(tensor: Any, mesh: Mesh, kind: str, others: Iterable[Any]) -> Shard:
+def from_sharded_tensor(
+    tensor: "ShardedTensor", mesh: Mesh, kind: str, others: Iterable[Any]
+) -> Shard:
     """This rank's rows of `tensor`, which must be cut over `mesh`.
 
     `others` are the dict's leaves: the longest of them tells how many ranks there were.
@@ -68,11 +75,11 @@ def from_sharded_tensor(tensor: Any, mesh: Mesh, kind: str, others: Iterable[Any
     return Shard(data, shape, mine.offset, sharding=sharding)
 
 
-def _box(metadata: Any) -> Box:
+def _box(metadata: "ShardMetadata") -> Box:
     return Box(tuple(metadata.shard_offsets), tuple(metadata.shard_sizes))
 
 
-def check_dtensor(tensor: Any, rank_sets: set[frozenset[int]]) -> None:
+def check_dtensor(tensor: "DTensor", rank_sets: set[frozenset[int]]) -> None:
     """Raise unless `tensor` is this rank's part of an array on one of the model's `rank_sets`."""
     mesh, counts = mesh_of(tensor.device_mesh), set(map(len, rank_sets))
     if mesh.ranks.size not in counts:
@@ -84,7 +91,7 @@ def check_dtensor(tensor: Any, rank_sets: set[frozenset[int]]) -> None:
         raise other_rank("sharded")
 
 
-def to_fsdp1(shard: Shard, unit: Unit) -> Any:
+def to_fsdp1(shard: Shard, unit: Unit) -> torch.Tensor:
     """What FSDP1 puts in a sharded dict for this rank's rows."""
     device_mesh = flat.device_mesh(unit)
     if device_mesh is None:
@@ -98,14 +105,14 @@ def to_fsdp1(shard: Shard, unit: Unit) -> Any:
     )
 
 
-def to_sharded_tensor(data: torch.Tensor, shape: Shape, unit: Unit) -> Any:
+def to_sharded_tensor(data: torch.Tensor, shape: Shape, unit: Unit) -> "ShardedTensor":
     from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 
     # FSDP1's own function, so the metadata is its own; an expanded tensor takes no memory.
     group, devices = unit.wrapper.process_group, max(torch.accelerator.device_count(), 1)
-    hollow = data.new_empty(()).expand(shape)
+    expanded = data.new_empty(()).expand(shape)
     tensor = _create_chunk_sharded_tensor(
-        hollow, group.rank(), group.size(), devices, group, data.device
+        expanded, group.rank(), group.size(), devices, group, data.device
     )
     tensor.metadata().tensor_properties.requires_grad = data.requires_grad
     for shard in tensor.local_shards():

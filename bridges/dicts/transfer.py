@@ -259,7 +259,7 @@ def sharding_of(leaf: Any) -> Sharding | None:
     return as_local(leaf).spec.sharding
 
 
-def is_dense(leaf: Any) -> bool:
+def is_dense(leaf: object) -> bool:
     return is_array(leaf) and not getattr(leaf, "is_sparse", False)
 
 

@@ -6,6 +6,7 @@ DCP keeps a flat list of leaves, and every dict key as text.
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -29,7 +30,7 @@ from statetree.extend import (
 )
 
 from . import pickles, torch_save
-from .arrays import Foreign, Pieces, Storage
+from .arrays import Foreign, Pieces, Reshaped, Storage
 from .files import File
 from .pickles import Call, Record, Unreadable, instance, name_of
 from .tensors import dtype_of, shape_of
@@ -132,16 +133,6 @@ def _leaf(key: str, entry: Record, places: Mapping[Hashable, Place]) -> Any:
     return Pieces(Spec(shape_of(entry.fields["size"]), dtype), pieces)
 
 
-class _Cut(Source):
-    """One box of an array, as an array."""
-
-    def __init__(self, source: Source, box: Box) -> None:
-        self.spec, self._source, self._at = Spec(box.shape, source.spec.dtype), source, box.offset
-
-    def read(self, box: Box, into: Array) -> None:
-        self._source.read(box.moved(self._at), into)
-
-
 def by_key(tree: Mapping[Any, Any]) -> dict[str, tuple[Path, Any]]:
     """The leaves, with their paths, under the dotted keys that DCP would give them."""
     leaves: dict[str, tuple[Path, Any]] = {}
@@ -173,8 +164,9 @@ def write(
             whole = Box.whole(leaf.spec.shape)
             boxes = list(blocks(whole, _CHUNK // leaf.spec.dtype.itemsize)) or [whole]
             entries[key] = _tensor_entry(leaf.spec, boxes)
-            for number, box in enumerate(boxes):
-                chunk = leaf if box == whole else _Cut(leaf, box)
+            starts = accumulate((box.size for box in boxes), initial=0)  # they follow in C order
+            for number, (box, start) in enumerate(zip(boxes, starts, strict=False)):
+                chunk = leaf if box == whole else Reshaped(leaf, box.shape, start)
                 append(chunk, fqn=key, offset=_size(box.offset), index=number)
     metadata = _of(
         "Metadata",

@@ -85,9 +85,8 @@ def name_parts(source: Any, target: Any, open_live: OpenLive) -> Any:
 
     def optimizer(saved: Any, target: Any, path: Path) -> Any:
         live, below = open_live(target), children(saved) or {}
-        if not (live and isinstance(live.state, OptimizerState)):
-            return None
-        if not isinstance(below.get("state"), Unnamed):
+        is_optimizer = live and isinstance(live.state, OptimizerState)
+        if not (is_optimizer and isinstance(below.get("state"), Unnamed)):
             return None
         groups = cast("Optimizer", live).groups
         return rebuild(saved, below | _name_optimizer(below, groups, layouts, axes, path))

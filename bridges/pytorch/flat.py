@@ -204,7 +204,7 @@ def buffer_dtypes(model: nn.Module) -> dict[int, torch.dtype]:
     from torch.distributed.fsdp._common_utils import clean_tensor_name
 
     found: dict[int, torch.dtype] = {}
-    for wrapper in (m for m in model.modules() if _is(m, *_TORCH)):
+    for wrapper in (module for module in model.modules() if _is(module, *_TORCH)):
         known = vars(wrapper)["_buffer_name_to_orig_dtype"]
         for name, buffer in wrapper.named_buffers():
             found[id(buffer)] = known.get(clean_tensor_name(name), buffer.dtype)
@@ -238,7 +238,7 @@ def _torch_units(wrapper: Any) -> Iterator[Unit]:
         )
     edges = accumulate(flat._numels_with_padding, initial=0)
     starts = [at for at, padding in zip(edges, flat._is_padding_mask, strict=False) if not padding]
-    places = {(m, name): [(m, name)] for name, m, _ in flat._param_infos}
+    places = {(module, name): [(module, name)] for name, module, _ in flat._param_infos}
     for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
         places[first_module, first_name].append((module, name))
     strides = [None if c else s for s, c in zip(flat._strides, flat._contiguities, strict=True)]
@@ -293,7 +293,7 @@ def _fairscale_units(wrapper: Any) -> Iterator[Unit]:
 def _fairscale_pieces(flat: Any) -> Sequence[Piece]:
     if not hasattr(flat, "_param_infos"):  # flatten_parameters=False: it stays in its modules
         return [Piece((), tuple(flat._orig_size), 0)]
-    places = {(m, name): [(m, name)] for _, m, name in flat._param_infos}
+    places = {(module, name): [(module, name)] for _, module, name in flat._param_infos}
     for _, _, module, name, first_module, first_name in flat._shared_param_infos:
         places[first_module, first_name].append((module, name))
     starts = accumulate(flat._param_numels, initial=0)

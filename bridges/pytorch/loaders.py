@@ -16,7 +16,7 @@ from statetree.extend import Live, in_place
 _GENERATORS = "generators"  # our key beside the loader's own
 
 
-def is_loader(obj: Any) -> bool:
+def is_loader(obj: object) -> bool:
     # Not `isinstance`: accelerate's adapter claims its loader's class, and has a state of its own.
     return issubclass(type(obj), _loader_class() or ())
 

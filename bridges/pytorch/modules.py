@@ -37,17 +37,19 @@ class Module(LiveModel):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.tree = list(names.walk(module))
-        wrapped = any(names.wrapped_name(m) for _, _, m in self.tree)
+        wrapped = any(names.wrapped_name(each) for _, _, each in self.tree)
         # FSDP2 reshards here, so this comes before any look at the parameters.
         raw = _state_dict(module)
-        note_offloaded(m for _, _, m in self.tree)
+        note_offloaded(each for _, _, each in self.tree)
         self.keys = {names.canonical(module, key) if wrapped else key: key for key in raw}
         if len(self.keys) < len(raw):
             raise ValueError(
                 f"Two entries of {type(module).__name__} have one name once it is unwrapped."
             )
         self.tensors = {
-            prefix + name: tensor for prefix, _, m in self.tree for name, tensor in names.tensors(m)
+            prefix + name: tensor
+            for prefix, _, each in self.tree
+            for name, tensor in names.tensors(each)
         }
         meta = describe(self.tree, getattr(raw, "_metadata", {}))
         self.state = self._take_apart({name: raw[key] for name, key in self.keys.items()}, meta)
@@ -88,14 +90,14 @@ class Module(LiveModel):
         """
         versions, module = state.meta["versions"], self.module
         overridden = type(module).load_state_dict is not nn.Module.load_state_dict
-        coded = {prefix for prefix, _, m in self.tree if has_hooks(m)}
-        old = self._outdated(versions) if coded else set()
+        hooked = {prefix for prefix, _, each in self.tree if has_hooks(each)}
+        old = self._outdated(versions) if hooked else set()
         entries = dict(self.state) if overridden else {}
         for name, value in state.items():
             in_place = name in self.tensors and value is self.tensors[name]
             if in_place and old and not old.isdisjoint(_prefixes(name)):
                 entries[name] = value.detach().clone()  # an upgrade may move it over another
-            elif overridden or not in_place or (coded and not coded.isdisjoint(_prefixes(name))):
+            elif overridden or not in_place or (hooked and not hooked.isdisjoint(_prefixes(name))):
                 entries[name] = value
         if entries:
             self._load(entries, versions)
@@ -239,7 +241,7 @@ def _below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name[len(prefix) :]: v for name, v in entries.items() if name.startswith(prefix)}
 
 
-def _hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def _on_meta(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(tuple(shape), dtype=dtype, device="meta")
 
 
@@ -247,11 +249,13 @@ def _try(module: nn.Module, saved: dict[str, Any], versions: dict[str, Any]) -> 
     """The names that are still missing or extra once `module` has loaded; None if it could not."""
     try:
         entries = {
-            name: _hollow(entry.shape, torch_dtype(entry.dtype)) if type(entry) is Spec else entry
+            name: _on_meta(entry.shape, torch_dtype(entry.dtype)) if type(entry) is Spec else entry
             for name, entry in saved.items()
         }
-        memo: dict[int, Any] = {id(b): _hollow(b.shape, b.dtype) for b in module.buffers()}
-        memo |= {id(p): nn.Parameter(_hollow(p.shape, p.dtype), False) for p in module.parameters()}
+        memo: dict[int, Any] = {id(b): _on_meta(b.shape, b.dtype) for b in module.buffers()}
+        memo |= {
+            id(p): nn.Parameter(_on_meta(p.shape, p.dtype), False) for p in module.parameters()
+        }
         twin = copy.deepcopy(module, memo)
         with warnings.catch_warnings(action="ignore"):  # torch warns of copies to meta tensors
             result = twin.load_state_dict(versioned(entries, versions), strict=False)

@@ -246,6 +246,7 @@ def _note(named: NamedParameter, entry: Entry) -> dict[str, Any]:
         is_whole = (
             bool(spec.sharding) and not isinstance(leaf, Shard) and not spec_of(leaf).sharding
         )
+        # Not `is_elementwise`: format 1 records a 0-d parameter's other scalars as elementwise.
         if shape == spec.shape and key != STEP and not is_whole:
             role = "elementwise"
         elif is_whole and shape and shape == tuple(local_tensor(named.parameter).shape):

@@ -9,7 +9,7 @@ from statetree.extend import Live, LiveObject
 NAME = "torch.sparse"
 
 
-def is_sparse(obj: Any) -> bool:
+def is_sparse(obj: object) -> bool:
     return isinstance(obj, torch.Tensor) and obj.is_sparse
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from statetree.extend import LiveObject, Unstorable, bridge_of, encode_value, is_array, walk
+from statetree.extend import LiveObject, bridge_of, encode, is_array, walk
 
 from . import lowbit
 
@@ -86,8 +86,8 @@ def _require_storable(attributes: Any, kind: type) -> None:
     for _, leaf in walk(attributes):
         try:
             if not is_array(leaf) and bridge_of(leaf) is None:
-                encode_value(leaf)
-        except Unstorable:
+                encode(leaf)
+        except TypeError:
             name = type(leaf).__name__
             raise TypeError(
                 f"The tensor subclass {kind.__name__} keeps a {name} beside its tensors, which "

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def remove(path: PathLike) -> None:
         Claim(locate(path), overwrite=True).remove()
 
 
-def save_over(strategy: Any, tree: Any, path: PathLike, options: Any) -> None:
+def save_over(strategy: Any, tree: Any, path: PathLike, options: Mapping[str, Any] | None) -> None:
     """Save to rank 0's `path`, in place of the checkpoint that Lightning or statetree left there.
 
     Lightning's own cannot be overwritten atomically, so it stays until the new one is whole.

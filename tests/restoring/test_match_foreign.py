@@ -8,7 +8,7 @@ from torch import nn
 
 import statetree as st
 from statetree.restoring.report import Report
-from statetree.tree.wrappers import match_keys
+from statetree.tree.wrappers import match_keys, match_versions
 from tests.training import adam, build, by_name, mlp, snapshot, train, trained
 from tests.trees import assert_same
 
@@ -143,3 +143,8 @@ def test_a_leaf_is_extra_if_no_rank_has_a_place_for_it_at_whatever_depth_they_na
     first = {"extra": {"optim/state/a": "", "optim/state/b": ""}}
     second = {"extra": {"optim/state/a/step": "", "optim/state/ab": ""}}
     assert list(Report.join([first, second]).extra) == ["optim/state/a/step"]
+
+
+def test_a_child_called_module_keeps_its_own_version_under_another_wrapper():
+    saved = {"": "wrapper", "_orig_mod": "model", "_orig_mod.module": "child"}
+    assert match_versions(saved, ["", "module"]) == {"": "model", "module": "child"}

@@ -7,8 +7,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import statetree as st
 from tests.ranks import on_ranks
@@ -218,3 +221,16 @@ def test_fsdp2_over_tensor_parallelism_and_low_bit_moments_are_read(tmp_path):
     assert_same(st.load(list(tmp_path.glob("*.pt"))), net().state_dict())
     assert_same(st.load(tmp_path / "2d"), net().state_dict())
     assert_same(st.load(tmp_path / "low")["optim"]["state"][0]["exp_avg"], moment)
+
+
+def save_interleaved(rank, folder):
+    mesh, placements = init_device_mesh("cpu", (2,)), [_StridedShard(0, split_factor=2)]
+    local = torch.arange(8.0).view(2, 2, 2)[:, rank].flatten()
+    tensor = DTensor.from_local(local, mesh, placements, shape=(8,), stride=(1,))
+    torch.save({"w": tensor, "step": 1}, folder / f"{rank}.pt")
+
+
+def test_a_saved_shard_of_several_boxes_is_refused_rather_than_read_as_one(tmp_path):
+    on_ranks(2, save_interleaved, tmp_path)
+    with pytest.raises(st.MismatchError, match="_StridedShard"):
+        st.restore({"w": torch.zeros(8), "step": 0}, sorted(tmp_path.glob("*.pt")))

@@ -19,14 +19,14 @@ from ..live.registry import CLASSES, bridge_of, maker
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Spec
 from ..tree.codec import class_name
-from ..tree.nodes import Children, children, descend, is_keyed, unwrap, walk
+from ..tree.nodes import Children, children, descend, is_keyed, keyed_like, unwrap, walk
 from ..tree.opaque import Opaque
 from ..tree.outline import describe
 from ..tree.paths import Path, Selection, shown
 from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
 from .match_arrays import Fills, match_array, new_array
-from .match_live import keyed_like, match_live
+from .match_live import match_live
 from .match_ranks import match_per_rank, own_value, replace_by_rank
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report

@@ -10,8 +10,7 @@ from ..arrays.jobs import Job, run_jobs
 from ..errors import CorruptError
 from ..format.manifest import MANIFEST
 from ..storage import commit
-from ..storage.commit import read_manifest
-from ..storage.folder import Folder
+from ..storage.folder import Folder, read_manifest
 from ..tree.values import Doc
 
 _NUMBER = re.compile(r"0|[1-9]\d*", re.ASCII)

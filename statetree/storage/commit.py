@@ -14,19 +14,15 @@ import warnings
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from ..errors import CorruptError, Damaged, StateTreeError
+from ..errors import Damaged, StateTreeError
 from ..format import manifest as manifests
 from ..format.manifest import (
-    HEAD_BYTES,
     MANIFEST,
-    MAX_BYTES,
-    SAVE_ID,
-    Manifest,
     folder_name,
     generation_of,
 )
 from ..format.objects import ZARR_JSON
-from .folder import Folder
+from .folder import Folder, read_manifest
 
 _MARKER = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
 _PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
@@ -233,23 +229,3 @@ def _has_our_manifest(folder: Folder) -> bool:
     except Damaged:
         return False
     return head == manifests.MAGIC
-
-
-def read_manifest(folder: Folder) -> Manifest | None:
-    """Read the folder's manifest, or return None if it has none."""
-    try:
-        data = folder.read(MANIFEST, MAX_BYTES)
-    except Damaged as damage:
-        raise CorruptError(f"The manifest of {folder} is refused: {MANIFEST} {damage}.") from None
-    return None if data is None else manifests.decode(data, folder)
-
-
-def read_save_id(folder: Folder) -> str | None:
-    """Read the save's id from the start of the manifest, or return None if there is none."""
-    if folder.version(MANIFEST) is None:
-        return None
-    head = bytearray(HEAD_BYTES)
-    folder.read_into(MANIFEST, 0, [head], None)
-    if match := SAVE_ID.search(head):
-        return match[1].decode()
-    raise Damaged("has no id")

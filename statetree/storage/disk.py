@@ -63,7 +63,7 @@ class Unsynced:
             if size >= LARGE:
                 start_writing(path)
         while key:
-            key = os.path.dirname(key)
+            key = key.rpartition("/")[0]
             self._keys.add(key)
 
     def jobs(self) -> Iterator[Job]:

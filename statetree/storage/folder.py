@@ -9,6 +9,8 @@ from urllib.parse import unquote
 
 from ..arrays.jobs import Job
 from ..arrays.source import Array
+from ..errors import CorruptError, Damaged
+from ..format.manifest import HEAD_BYTES, MANIFEST, MAX_BYTES, SAVE_ID, Manifest, decode
 
 PathLike = str | os.PathLike[str]
 Buffers = Sequence[bytearray | memoryview | Array]
@@ -121,3 +123,23 @@ def locate(path: PathLike) -> Folder:
     from .local import LocalFolder
 
     return LocalFolder(text)
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    """Read the folder's manifest, or return None if it has none."""
+    try:
+        data = folder.read(MANIFEST, MAX_BYTES)
+    except Damaged as damage:
+        raise CorruptError(f"The manifest of {folder} is refused: {MANIFEST} {damage}.") from None
+    return None if data is None else decode(data, folder)
+
+
+def read_save_id(folder: Folder) -> str | None:
+    """Read the save's id from the start of the manifest, or return None if there is none."""
+    if folder.version(MANIFEST) is None:
+        return None
+    head = bytearray(HEAD_BYTES)
+    folder.read_into(MANIFEST, 0, [head], None)
+    if match := SAVE_ID.search(head):
+        return match[1].decode()
+    raise Damaged("has no id")

@@ -25,9 +25,8 @@ from ..tree import codec
 from ..tree.nodes import walk
 from ..tree.paths import shown
 from ..tree.values import Doc, dumps, from_base64
-from .commit import read_save_id
 from .fetch import Fetch, Span, spans
-from .folder import Folder
+from .folder import Folder, read_save_id
 
 _FEW = 8  # spans, up to which those of a region are remembered
 _REMEMBERED = 1024

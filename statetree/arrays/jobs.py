@@ -11,6 +11,7 @@ from typing import Protocol
 
 MEMORY = 192 << 20  # the default limit
 BLOCK = 16 << 20  # the most that one job stages
+# For storage that makes them wait. On a rank with one core, four cost a tenth to a quarter more.
 THREADS = 4
 
 _BATCH = 4 << 20

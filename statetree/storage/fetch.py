@@ -207,7 +207,7 @@ class Fetch(Job):
             run, grid = span.run, span.tile.grid
             size, stride = grid.chunk_bytes, grid.chunk_bytes + objects.TRAILER
             stop = at + run.length * stride
-            buffers = []
+            buffers: list[memoryview] = []
             for start in range(at, stop, stride):
                 buffers += view[start : start + size], view[start + size : start + stride]
             if run.tail:

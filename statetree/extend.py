@@ -40,7 +40,7 @@ from .sharding.mesh import Mesh, P
 from .sharding.ranks import ByRank, PerRank, rank_text
 from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
 from .sharding.spec import ML_DTYPES, DType, Shard, Spec, as_dtype, can_cast, dtype_name, is_float
-from .storage.commit import Claim, find_markers
+from .storage.commit import Transaction, find_markers
 from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder

@@ -7,8 +7,9 @@ import torch
 from statetree.extend import ArrayKind, Bridge, in_place
 
 from . import flat_modules, flat_optimizers, loaders, modules, optimizers, sparse, subclasses, zero
-from .devices import get_rng, set_rng, synchronize
+from .devices import synchronize
 from .dtensors import DTENSOR, is_dtensor_type
+from .generators import get_rng, set_rng
 from .permuted import PERMUTED, PermutedShard
 from .process import world
 from .tensors import TENSOR

@@ -1,18 +1,17 @@
-"""Accelerators: waiting for them, copying to and from them, and their random generators.
+"""Accelerators: waiting for them, copying to and from them, and hashing on them.
 
 Nothing here touches a device that the process is not using, since that would take memory on it.
 """
 
 import logging
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from statetree.extend import Array, Box, blocks
+from statetree.extend import Array, Box, blocks, ceil_div
 
 log = logging.getLogger("statetree")
 
@@ -21,14 +20,14 @@ _HASHED = 2 << 20  # words at a time; each takes about 20 bytes of device memory
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
-def _modules() -> Iterator[tuple[str, Any]]:
+def accelerators() -> Iterator[tuple[str, Any]]:
     """Each kind of accelerator that this torch knows, with its module, such as `torch.cuda`."""
     for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
         if hasattr(module := getattr(torch, name, None), "current_stream"):
             yield name, module
 
 
-def _in_use(name: str, module: Any) -> list[int]:
+def in_use(name: str, module: Any) -> list[int]:
     if not module.is_initialized():
         return []
     is_used = getattr(torch._C, f"_{name}_hasPrimaryContext", None) or module.memory_reserved
@@ -36,7 +35,7 @@ def _in_use(name: str, module: Any) -> list[int]:
 
 
 def has_streams(device: torch.device) -> bool:
-    return device.type != "cpu" and device.type in dict(_modules())
+    return device.type != "cpu" and device.type in dict(accelerators())
 
 
 def synchronize() -> None:
@@ -44,8 +43,8 @@ def synchronize() -> None:
 
     Other streams are left alone. One may hold a receive that waits for a rank which is saving.
     """
-    for name, module in _modules():
-        for index in _in_use(name, module):
+    for name, module in accelerators():
+        for index in in_use(name, module):
             module.current_stream(index).synchronize()
 
 
@@ -114,12 +113,12 @@ def hashes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     A block's hash is the sum of its 32-bit words, each times a random odd 64-bit weight. Integer
     sums do not depend on their order, so every device gives the same.
     """
-    longest = min(_HASHED, max(tensor.numel() * -(-tensor.itemsize // 4) for tensor in tensors))
+    longest = min(_HASHED, max(tensor.numel() * ceil_div(tensor.itemsize, 4) for tensor in tensors))
     weights = {device: _weights(longest, device) for device in {t.device for t in tensors}}
     found = []
     for tensor in tensors:
         whole, sums = Box.whole(tuple(tensor.shape)), []
-        for box in blocks(whole, _HASHED // -(-tensor.itemsize // 4)):
+        for box in blocks(whole, _HASHED // ceil_div(tensor.itemsize, 4)):
             block = tensor[box.index(whole)].resolve_conj().resolve_neg().contiguous()
             words = block.as_strided((box.size,), (1,)).view(
                 _WORDS.get(block.itemsize, torch.int32)
@@ -135,41 +134,3 @@ def _weights(count: int, device: torch.device) -> torch.Tensor:
         weights *= factor
         weights ^= weights >> 31
     return weights | 1
-
-
-def get_rng() -> dict[str, Any]:
-    """torch's generators. "cuda" is the current device's; "cuda_devices" has any others in use."""
-    state: dict[str, Any] = {"torch": torch.get_rng_state()}
-    for name, module in _modules():
-        if not module.is_initialized():
-            continue
-        current = module.current_device()
-        state[name] = module.get_rng_state(current)
-        if others := [index for index in _in_use(name, module) if index != current]:
-            states = {index: module.get_rng_state(index) for index in others}
-            state[f"{name}_devices"] = {"current": current, "others": states}
-    return state
-
-
-def set_rng(state: Mapping[str, Any]) -> None:
-    """A rank may have another device now. Then its other devices have moved along with that one."""
-    torch.set_rng_state(state["torch"])
-    for name, module in _modules():
-        if name not in state or not module.is_available():
-            continue
-        # This initializes CUDA. Left for later, an earlier `manual_seed` would override the state.
-        current = module.current_device()
-        module.set_rng_state(state[name], current)
-        saved = state.get(f"{name}_devices", {"current": current, "others": {}})
-        lost = []
-        for index, generator in saved["others"].items():
-            if 0 <= (now := index + current - saved["current"]) < module.device_count():
-                module.set_rng_state(generator, now)
-            else:
-                lost.append(f"{name}:{index}")
-        if lost:
-            warnings.warn(
-                f"Random generators were saved for {', '.join(lost)} too, for which this process "
-                "has no device.",
-                stacklevel=2,
-            )

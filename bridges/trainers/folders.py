@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import statetree as st
-from statetree.extend import MANIFEST, Claim, PathLike, find_markers, locate
+from statetree.extend import MANIFEST, PathLike, Transaction, find_markers, locate
 
 
 def is_ours(path: PathLike) -> bool:
@@ -24,7 +24,7 @@ def remove(path: PathLike) -> None:
     if os.path.islink(path):
         os.unlink(path)
     else:
-        Claim(locate(path), overwrite=True).remove()
+        Transaction(locate(path), overwrite=True).remove()
 
 
 def save_over(strategy: Any, tree: Any, path: PathLike, options: Mapping[str, Any] | None) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sharding.box import Box, Shape
+from ..sharding.box import Box, Shape, ceil_div
 from ..sharding.spec import DType
 from .jobs import Job, merged
 from .kinds import ArrayKind, Copy, require_kind
@@ -102,7 +102,7 @@ os.register_at_fork(after_in_child=_buffer.__init__)  # type: ignore[misc]
 
 def room_for(specs: Iterable[tuple[Shape, DType]]) -> list[int]:
     """Where each of these arrays starts when they lie end to end; and last, their size."""
-    sizes = (-(-prod(shape) * dtype.itemsize // _ALIGN) * _ALIGN for shape, dtype in specs)
+    sizes = (ceil_div(prod(shape) * dtype.itemsize, _ALIGN) * _ALIGN for shape, dtype in specs)
     return list(accumulate(sizes, initial=0))
 
 

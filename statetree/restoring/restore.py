@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
-from ..errors import CorruptError, MismatchError, StateTreeError
+from ..errors import CorruptError, StateTreeError
 from ..live.capture import Scope, require_tree
 from ..progress import Progress, log_transfer
 from ..ranks.call import Call
@@ -59,7 +59,7 @@ def restore(
     """
     join_background_save()
     started, world = time.monotonic(), find_world(group, collective)
-    outcome = ""
+    is_changed: bool | None = None  # None until the tree and the source are known to fit
     try:
         with Call(world, "restore", timeout) as call, io_timeout(timeout):
             require_tree(tree, "restore")
@@ -75,16 +75,16 @@ def restore(
             if warning := _check_on_all_ranks(call, plan.report, saved, selection, strict):
                 warnings.warn(warning, stacklevel=2)
 
-            outcome = _CHANGED if plan.in_place else _UNCHANGED
+            is_changed = plan.in_place
             arrays = _read(plan, memory, world, call)
             call.barrier()  # no object takes its state unless every rank could read
 
-            outcome = _CHANGED
+            is_changed = True
             result = put_back(plan, arrays.values)
             call.barrier()
     except BaseException as error:
-        if not isinstance(error, MismatchError) or outcome:
-            _add_to_message(error, outcome or _UNCHANGED * isinstance(error, CorruptError))
+        if is_changed is not None or isinstance(error, CorruptError):
+            _add_to_message(error, _CHANGED if is_changed else _UNCHANGED)
         raise
     _warn(plan, arrays.requantized)
     if world.is_coordinator:
@@ -143,7 +143,8 @@ def _name(saved: Any) -> str:
 
 def _positions(world: World, alone: bool) -> list[tuple[int, int]]:
     """A rank that acts alone may read what it saved alone, or its share of what all saved."""
-    return [(0, 1)] * alone + [(world.position, len(world.ranks))]
+    in_world = world.position, len(world.ranks)
+    return [(0, 1), in_world] if alone else [in_world]
 
 
 def _check_on_all_ranks(
@@ -171,8 +172,6 @@ def _require_one_checkpoint(opened: list[tuple[str | None, str]], world: World) 
 
 def _add_to_message(error: BaseException, text: str) -> None:
     """Add a sentence to the error's own message, where people and logs will see it."""
-    if not text:
-        return
     if isinstance(error, OSError) and error.strerror and error.filename is None:
         error.strerror = f"{error.strerror.rstrip('.')}. {text}"
     elif isinstance(error, OSError) and error.strerror:

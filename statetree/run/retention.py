@@ -159,7 +159,7 @@ class RunWriter:
         if child := self._child(step):
             try:
                 # An unfinished save that has been committed since must stay.
-                commit.Claim(child, step.state != "unfinished", progress).remove()
+                commit.Transaction(child, step.state != "unfinished", progress).remove()
                 self._numbers.discard(step.number)
             except OSError as error:
                 log.warning("Could not remove %s: %s", child, error)
@@ -169,4 +169,4 @@ class RunWriter:
         self._swept.add(step.number)
         with suppress(OSError):
             if (child := self._child(step)) and commit.find_markers(child.names() or ()):
-                commit.Claim(child, True, progress).sweep()
+                commit.Transaction(child, True, progress).sweep()

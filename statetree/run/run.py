@@ -158,7 +158,7 @@ class Run:
             return request
         return replace(
             request,
-            before_claim=lambda: run_record(writer.before_save(step, call.progress), score),
+            before_begin=lambda: run_record(writer.before_save(step, call.progress), score),
             after_commit=lambda: writer.after_commit(step, call.progress),
         )
 

@@ -14,7 +14,7 @@ from functools import cache
 log = logging.getLogger("statetree")
 
 
-class Pending(Future[None]):
+class SaveFuture(Future[None]):
     """A future that records whether anyone has asked for its outcome."""
 
     seen = False
@@ -52,11 +52,11 @@ class _Thread(threading.Thread):
 
 _lock = threading.RLock()
 _thread: _Thread | None = None
-_future: Pending | None = None
+_future: SaveFuture | None = None
 
 
 @contextmanager
-def turn() -> Iterator[None]:
+def exclusive() -> Iterator[None]:
     """Wait for the last background save, and keep other threads from starting the next one."""
     while True:
         join_background_save()  # not under the lock, which a callback of the last future may want
@@ -66,10 +66,10 @@ def turn() -> Iterator[None]:
                 return
 
 
-def start(work: Callable[[], None], what: str) -> Pending:
+def start(work: Callable[[], None], what: str) -> SaveFuture:
     """Run `work` on a thread that the interpreter waits for when it exits."""
     global _thread, _future
-    future = Pending()
+    future = SaveFuture()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -157,6 +157,9 @@ def describe(state: FlatState, is_alone: bool) -> Description:
     found = Description(state.signature, structure)
     if is_alone:
         _require_whole_optimizers(structure)
+    ties: dict[int, list[int]] = {}
+    for number, first in state.ties.items():
+        ties.setdefault(first, [first]).append(number)
     known: dict[int, dict[str, Doc]] = {}
     for number, facts in enumerate(state.facts):
         if facts is None:
@@ -171,21 +174,21 @@ def describe(state: FlatState, is_alone: bool) -> Description:
         )
         found.numbers[label] = number
         if not facts.spec.shape:
-            found.scalars.extend([number] * facts.is_here)
+            if facts.is_here:
+                found.scalars.append(number)
         elif 0 not in facts.spec.shape:
-            policy = structure.policies[state.ties.get(number, number)]
             is_sharded = (facts.is_split or facts.region) and not facts.is_lazy
-            if is_alone or is_sharded or policy in ("same", "declared", "own"):
+            # A tie is kept for each rank only if all of its names allow that, in whichever order.
+            tie = ties.get(state.ties.get(number, number), (number,))
+            policies = set(map(structure.policies.__getitem__, tie)) - {"own"}
+            if is_alone or is_sharded or not policies or policies & {"same", "declared"}:
                 found.bulk.add(number)
             else:
                 found.summed.append(number)
-    names: dict[int, list[Doc]] = {}
-    for number, first in state.ties.items():
-        names.setdefault(first, [found.nodes[first]]).append(found.nodes[number])
-    for nodes in names.values():
-        tie = min(node["label"] for node in nodes)
-        for node in nodes:
-            node["tie"] = tie
+    for numbers in ties.values():
+        first_label = min(found.nodes[number]["label"] for number in numbers)
+        for number in numbers:
+            found.nodes[number]["tie"] = first_label
     return found
 
 
@@ -256,7 +259,7 @@ def split(template: Doc, bulk: Collection[int]) -> tuple[Doc, Doc]:
             return None
         below = items(node) or []
         names = node["keys"] if type(node) is dict and "keys" in node else range(len(below))
-        found = [
+        found = [  # the first test only spares a call for each leaf
             child if type(child) is int and child in bulk else visit(child, [*keys, key])
             for key, child in zip(names, below, strict=True)
         ]

@@ -100,6 +100,8 @@ class _Merger:
         if sort == "array":
             return self.array(variants, place)
         if sort == "hole":
+            if any(variant.doc["label"] != first["label"] for variant in variants):
+                raise _NeedsValues  # keys that are equal but not alike, such as 1 and 1.0
             self.holes.append((first["label"], place))
             return len(self.holes) - 1
         if sort == "own":

@@ -9,7 +9,7 @@ import secrets
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -22,7 +22,6 @@ from ..format.form import Entry, Form, lay_out
 from ..format.manifest import Manifest
 from ..format.objects import StoredObject, Write, objects_of
 from ..ranks.call import Call
-from ..ranks.world import World
 from ..sharding.box import ceil_div
 from ..sharding.ranks import RankSet
 from ..storage.writer import Share, plan_files
@@ -42,7 +41,7 @@ class ObjectCount(NamedTuple):
 @dataclass(frozen=True)
 class SavePlan:
     share: Share  # what this rank writes
-    manifest: Manifest | None  # on rank 0; it has no id and no place in a folder yet
+    manifest: Manifest  # whole only on rank 0; it has no id and no place in a folder yet
     nbytes: int  # of all ranks
 
 
@@ -51,7 +50,7 @@ class _BulkPlan:
     id: str  # the same on the ranks that made it together
     description: Description
     memory: int
-    rest: Doc  # the template of what is not in the bulk
+    rest_template: Doc
     entries: list[Entry]
     writes: list[Write]
     replicas: list[replicas.Replica]
@@ -87,42 +86,64 @@ def describe_on_all_ranks(call: Call, tree: Any, memory: int) -> Described:
         last = None
     description = last.bulk.description if last else describe(state, len(world.ranks) == 1)
     nodes = read_values(description, state)
-    is_same = call.all_reduce([last and last.bulk.id], lambda ids: ids.count(ids[0]) == len(ids))
-    return Described(state, description, nodes, last if is_same else None)
+    # A plan is reused only if every rank still has that very one.
+    plan_id = last.bulk.id if last else None
+    all_have_it = call.all_reduce([plan_id], lambda ids: ids.count(ids[0]) == len(ids))
+    return Described(state, description, nodes, last if all_have_it else None)
 
 
 def plan_save(
     call: Call, mine: Described, layout: str, memory: int, mode: replicas.Mode
 ) -> SavePlan:
-    """Storage is not touched, and the number of rounds does not depend on the number of leaves."""
+    """Storage is not touched. Rank 0's `layout` and `mode` hold for all ranks."""
     world, description = call.world, mine.description
     last = mine.last or _LastSave(_plan_bulk(call, description, memory, description.bulk))
     bulk = last.bulk
+    rest = _plan_rest(call, bulk, mine.nodes, layout, mode)
+    entries = bulk.entries + rest.entries
 
-    manifest = answer = None
-    if found := _gather_variants(call, fill_in(bulk.rest, mine.nodes), {}):
-        assert bulk.merged is not None
-        tree, rest = merge_rest(bulk.merged, found[0])
-        rest = assign_writers(rest, memory)
-        layout = choose_layout(bulk.size, count_objects(rest)) if layout == "auto" else layout
-        manifest = Manifest("", 0.0, len(world.ranks), 0, layout, None, None, [], tree)
-        answer = [layout, _to_json(rest)]
-    layout, stored = call.broadcast(answer)
-    rest = rest if manifest else _from_json(stored)
+    drifted: set[str] = set()
+    if len(world.ranks) > 1:
+        shared = bulk.replicas + replicas.find(rest.entries, description, world.rank)
+        drifted = _compare_replicas(call, shared, mine.state, rest.mode)
+    if drifted:
+        entries = replicas.keep_first_holders(entries, drifted)
 
-    shared = bulk.replicas + _find_replicas(world, rest, description)
-    drifted = _compare_replicas(call, shared, mine.state, mode) if len(world.ranks) > 1 else set()
-    entries = bulk.entries + rest
-    entries = replicas.keep_first_holders(entries, drifted) if drifted else entries
-    outcome = [layout, stored, drifted]
+    outcome = [rest.layout, rest.stored, drifted]
     share = last.share if outcome == last.outcome else None
     if share is None:
-        todo = entries if drifted else rest
-        writes = bulk.writes * (not drifted) + list_writes(todo, description.numbers, world.rank)
-        share = plan_files(writes, entries, layout, world, memory)
+        if drifted:
+            writes = list_writes(entries, description.numbers, world.rank)
+        else:
+            writes = bulk.writes + list_writes(rest.entries, description.numbers, world.rank)
+        share = plan_files(writes, entries, rest.layout, world, memory)
     _last[world.rank, world.ranks] = _LastSave(bulk, outcome, share)
-    nbytes = bulk.size.nbytes + count_objects(rest).nbytes
-    return SavePlan(share, manifest and replace(manifest, arrays=entries), nbytes)
+
+    manifest = Manifest("", 0.0, len(world.ranks), 0, rest.layout, None, None, entries, rest.tree)
+    return SavePlan(share, manifest, bulk.size.nbytes + count_objects(rest.entries).nbytes)
+
+
+class _RestPlan(NamedTuple):
+    entries: list[Entry]  # after those of the bulk; other ranks than 0 get only the stored ones
+    stored: Doc  # those as JSON
+    layout: str
+    mode: replicas.Mode
+    tree: Doc  # the checkpoint's, on rank 0
+
+
+def _plan_rest(
+    call: Call, bulk: _BulkPlan, nodes: list[Doc], layout: str, mode: replicas.Mode
+) -> _RestPlan:
+    gathered = _gather_variants(call, fill_in(bulk.rest_template, nodes), {})
+    if gathered is None or bulk.merged is None:
+        stored, layout, mode = call.broadcast()
+        return _RestPlan(_from_json(stored), stored, layout, mode, None)
+    tree, entries = merge_rest(bulk.merged, gathered[0])
+    entries = assign_writers(entries, bulk.memory)
+    if layout == "auto":
+        layout = choose_layout(bulk.size, count_objects(entries))
+    call.broadcast([stored := _to_json(entries), layout, mode])
+    return _RestPlan(entries, stored, layout, mode, tree)
 
 
 def _plan_bulk(call: Call, description: Description, memory: int, bulk: set[int]) -> _BulkPlan:
@@ -134,11 +155,12 @@ def _plan_bulk(call: Call, description: Description, memory: int, bulk: set[int]
             entries = assign_writers(merged.entries, memory)
             answer = [secrets.token_hex(8), _to_json(entries) if len(world.ranks) > 1 else None]
     if (answer := call.broadcast(answer)) is None:
-        # The trees differ in a way that only their values can settle, so nothing counts as bulk.
+        # The trees differ in a way that only their values can settle. With nothing as bulk, each
+        # tree is a single hole, and those always merge.
         return _plan_bulk(call, description, memory, set())
     entries = entries if merged else _from_json(answer[1])
     writes = list_writes(entries, description.numbers, world.rank)
-    shared = _find_replicas(world, entries, description)
+    shared = replicas.find(entries, description, world.rank) if len(world.ranks) > 1 else []
     size = count_objects(entries)
     return _BulkPlan(answer[0], description, memory, rest, entries, writes, shared, merged, size)
 
@@ -168,17 +190,12 @@ def _from_json(doc: Doc) -> list[Entry]:
     return [Entry(forms[form], label, key, None, first) for form, label, key, first in doc[1]]
 
 
-def _find_replicas(
-    world: World, entries: list[Entry], description: Description
-) -> list[replicas.Replica]:
-    return replicas.find(entries, description, world.rank) if len(world.ranks) > 1 else []
-
-
 def _compare_replicas(
     call: Call, shared: list[replicas.Replica], state: FlatState, mode: replicas.Mode
 ) -> set[str]:
     """The keys of the arrays whose replicas differ. Raises if they must not."""
     ranks = call.world.ranks
+    # Holders that hashed in different places, a GPU and the host, hash again on the host.
     for on_device in (True, False):
         data = [compared_data(state.sources[replica.leaf], replica.region) for replica in shared]
         sums = checksums(data, on_device)
@@ -192,8 +209,8 @@ def _compare_replicas(
         mine = [replica for replica in shared if replica.name in differing]
         summaries = replicas.summaries(mine, state.sources)
         call.all_reduce([summaries], partial(replicas.require_rounding, ranks))
-    warnings.warn(replicas.warning(list(differing.values()), mode), stacklevel=1)
-    return {name.partition(" ")[0] for name in differing}
+    warnings.warn(replicas.warning([path for _, path in differing.values()], mode), stacklevel=1)
+    return {key for key, _ in differing.values()}
 
 
 def assign_writers(entries: list[Entry], memory: int) -> list[Entry]:

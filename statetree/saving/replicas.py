@@ -52,6 +52,11 @@ class Replica(NamedTuple):
     def name(self) -> str:
         return f"{self.entry.key} {self.region}"
 
+    @property
+    def where(self) -> list[str | None]:
+        """For an error: the path and, of a sharded array, the region."""
+        return [shown(self.path), str(self.region) if self.is_shard else None]
+
 
 def find(entries: Sequence[Entry], description: Description, rank: int) -> list[Replica]:
     """This rank's shards that other ranks hold too, but for those that the merge has compared."""
@@ -105,13 +110,13 @@ def all_equal(messages: Sequence[Sequence[Doc]]) -> bool:
 
 def listing(replicas: Sequence[Replica], sums: Sequence[int]) -> dict[str, Doc]:
     return {
-        r.name: [checksum, shown(r.path), r.is_shard, r.is_declared]
+        r.name: [checksum, r.entry.key, r.where, r.is_declared]
         for r, checksum in zip(replicas, sums, strict=True)
     }
 
 
 def differing(mode: Mode, ranks: Sequence[int], messages: Sequence[Sequence[Doc]]) -> Doc:
-    """The path of each shard whose replicas differ, by its key, from each rank's `[listing]`.
+    """The key and the path of each replica that differs, by its name, from each rank's `[listing]`.
 
     None if some holders hashed on a device and others on the host, so that nobody can tell.
     """
@@ -125,10 +130,10 @@ def differing(mode: Mode, ranks: Sequence[int], messages: Sequence[Sequence[Doc]
     if any(len({checksum & ON_DEVICE for checksum in sides}) > 1 for sides in found.values()):
         return None
     for key, sides in found.items():
-        path, is_split, is_declared = facts[key]
+        _, (path, region), is_declared = facts[key]
         if mode == "check" and not is_declared:
-            raise _refusal(path, key, is_split, list(sides.values()), "")
-    return {key: facts[key][0] for key in found}
+            raise _refusal(path, region, list(sides.values()), "")
+    return {key: [facts[key][0], facts[key][1][0]] for key in found}
 
 
 def summaries(replicas: Sequence[Replica], sources: Sequence[Source]) -> dict[str, Doc]:
@@ -142,8 +147,7 @@ def summaries(replicas: Sequence[Replica], sources: Sequence[Source]) -> dict[st
             _add_runs(tables[replica.name], values.reshape(-1), done[replica.name], length)
             done[replica.name] += box.size
     return {
-        r.name: [to_base64(tables[r.name].tobytes()), shown(r.path), r.is_shard]
-        + [_tolerance(r.entry.form)]
+        r.name: [to_base64(tables[r.name].tobytes()), r.where, _tolerance(r.entry.form)]
         for r in replicas
     }
 
@@ -181,12 +185,12 @@ def require_rounding(ranks: Sequence[int], messages: Sequence[Sequence[Doc]]) ->
     """Raise unless each holder is close to the first, from each rank's `[summaries]`."""
     firsts: dict[str, tuple[int, Array]] = {}
     for rank, (found,) in sorted(zip(ranks, messages, strict=True), key=lambda pair: pair[0]):
-        for key, (data, path, is_split, tolerance) in found.items():
+        for key, (data, (path, region), tolerance) in found.items():
             table = np.frombuffer(from_base64(data)).reshape(4, -1)
             first, expected = firsts.setdefault(key, (rank, table))
             if rank != first and not (tolerance and _is_close(table, expected, tolerance)):
                 why = " That is more than rounding."
-                raise _refusal(path, key, is_split, [1 << first, 1 << rank], why)
+                raise _refusal(path, region, [1 << first, 1 << rank], why)
 
 
 def _is_close(a: Array, b: Array, tolerance: float) -> bool:
@@ -200,11 +204,11 @@ def _is_close(a: Array, b: Array, tolerance: float) -> bool:
         )
 
 
-def _refusal(path: str, key: str, is_split: bool, sides: list[int], why: str) -> StateTreeError:
-    if is_split:
+def _refusal(path: str, region: str | None, sides: list[int], why: str) -> StateTreeError:
+    if region:
         first, second = ((side & -side).bit_length() - 1 for side in sides[:2])
         what = (
-            f"The shards of {path} overlap at {key.partition(' ')[2]}: ranks {first} and {second} "
+            f"The shards of {path} overlap at {region}: ranks {first} and {second} "
             "both hold it, as replicas would, but with different values."
         )
     else:

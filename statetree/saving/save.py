@@ -63,7 +63,7 @@ def save(
 @contextmanager
 def begin(world: World, name: str, timeout: float) -> Iterator[Call]:
     """A call that starts once the background save has ended, and fails if that failed unseen."""
-    join_background_save()
+    join_background_save()  # first, since calls among the same ranks must not overlap
     with Call(world, name, timeout) as call:
         background.wait()  # inside the call, since some ranks may have looked and others not
         yield call
@@ -79,7 +79,7 @@ class Request:
     layout: str
     memory: int
     replicas: Mode
-    before_claim: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
+    before_begin: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
     after_commit: Callable[[], None] = lambda: None
     started: float = field(default_factory=time.monotonic)
 
@@ -127,12 +127,15 @@ def write_and_commit(call: Call, request: Request, plan: SavePlan, values: Value
         with Progress("Saving", share.nbytes, show=call.world.is_coordinator) as progress:
             run_jobs(progress.track(jobs, copies=2), share.memory, call)
             run_jobs(folder.sync(), share.memory, call)
-        call.gather()  # every rank's files are durable
-        if begun.claim:
-            begun.claim.commit(begun.manifest)
+        # The id says that a rank has come this far, with its files durable.
+        finished = call.gather([begun.id])
+        if begun.transaction and finished:  # on rank 0
+            if finished.count([begun.id]) < len(finished):
+                raise StateTreeError("Ranks are at different steps of the save, so it was dropped.")
+            begun.transaction.commit(begun.manifest)
             request.after_commit()
         call.broadcast()
-    if plan.manifest:
+    if call.world.is_coordinator:
         log_transfer("Saved", plan.nbytes, f"to {folder}", request.started)
 
 
@@ -141,26 +144,28 @@ class _Begun(NamedTuple):
 
     id: str
     generation: int
-    claim: commit.Claim | None
+    transaction: commit.Transaction | None
     manifest: bytes
 
 
-def _begin_commit(call: Call, request: Request, draft: Manifest | None) -> _Begun:
+def _begin_commit(call: Call, request: Request, draft: Manifest) -> _Begun:
     """Rank 0 takes the folder, and the others check that they see its in-progress marker."""
-    folder, claim, encoded, answer = request.folder, None, b"", None
-    call.gather()
-    if draft:
-        record = request.before_claim()
-        claim = commit.Claim(folder, request.overwrite, call.progress)
-        call.on_failure = claim.abandon
-        final = replace(draft, id=claim.id, generation=claim.generation, time=time.time())
+    folder, transaction, encoded, answer = request.folder, None, b"", None
+    call.gather()  # so that no rank has failed when the folder is touched
+    if call.world.is_coordinator:
+        record = request.before_begin()
+        transaction = commit.Transaction(folder, request.overwrite, call.progress)
+        call.on_failure = transaction.abort
+        final = replace(
+            draft, id=transaction.id, generation=transaction.generation, time=time.time()
+        )
         # Encoded now, so that a tree past the format's limits is refused before any write.
         encoded = manifest.encode(replace(final, metadata=request.metadata, run=record))
-        answer = claim.id, claim.generation, claim.mark, folder.url
+        answer = transaction.id, transaction.generation, transaction.marker, folder.url
     save_id, generation, marker, url = call.broadcast(answer)
-    if not (claim or commit.sees(folder, marker)):
+    if not (transaction or commit.marker_exists(folder, marker)):
         raise StateTreeError(
             f"This rank's {folder} is not the folder that rank {call.world.ranks[0]} sees as "
             f"{url}. All ranks must save to one path, on storage that they share."
         )
-    return _Begun(save_id, generation, claim, encoded)
+    return _Begun(save_id, generation, transaction, encoded)

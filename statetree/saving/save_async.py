@@ -51,7 +51,7 @@ def save_later(
     world: World, name: str, timeout: float, tree: Any, ask: Callable[[Call], Request]
 ) -> Future[None]:
     """Start a call on this thread, and end it on another. `ask` runs inside it."""
-    with background.turn(), ExitStack() as stack:
+    with background.exclusive(), ExitStack() as stack:
         call = stack.enter_context(begin(world, name, timeout))
         request = ask(call)
         with without_gc():

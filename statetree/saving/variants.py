@@ -147,7 +147,7 @@ def variants_of(
     """The ranks' trees and all their forms, from each one's `[[nodes, new forms], leaves]`."""
     texts: dict[int, bytes] = {}
     senders: dict[tuple[bytes, bytes], tuple[Doc, Doc, int]] = {}
-    for rank, (structure, leaves, *_) in zip(ranks, messages, strict=True):
+    for rank, (structure, leaves) in zip(ranks, messages, strict=True):
         for part in (structure, leaves):
             if id(part) not in texts:
                 texts[id(part)] = dumps(part)

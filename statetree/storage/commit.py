@@ -39,7 +39,7 @@ def find_markers(names: Iterable[str]) -> dict[str, list[int]]:
     return {name: [int(n) for n in match[1][1:].split("-")] for name, match in found if match}
 
 
-class Claim:
+class Transaction:
     """Locks a folder for one save. If it cannot, it raises FileExistsError and changes nothing."""
 
     def __init__(
@@ -65,14 +65,16 @@ class Claim:
         taken |= {n for n in map(generation_of, names) if n is not None} - freed
         taken |= {n for address, n in list(_abandoned) if address == folder.address}
         self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
-        self.mark = "-".join(map(str, ["unfinished", self.id, self.generation, *sorted(self._old)]))
+        self.marker = "-".join(
+            map(str, ["unfinished", self.id, self.generation, *sorted(self._old)])
+        )
         self._started = self.committed = False
         try:
-            folder.create_marker(self.mark)
+            folder.create_marker(self.marker)
             self._require_alone()
             self._delete(freed, dead)
         except BaseException:
-            self.abandon()
+            self.abort()
             raise
         self._started = True
 
@@ -95,12 +97,12 @@ class Claim:
     def _require_alone(self) -> None:
         """If two saves each create a marker and then list the folder, at least one sees both."""
         folder, found = self.folder, find_markers(self.folder.names() or ())
-        if self.mark not in found and sees(folder, self.mark):
+        if self.marker not in found and marker_exists(folder, self.marker):
             # tensorstore takes a listing that Google Cloud Storage refuses for an empty one.
             raise PermissionError(f"Could not list {folder}, which a save must be allowed to do.")
-        others = found.keys() - {self.mark}
+        others = found.keys() - {self.marker}
         if (
-            self.mark not in found
+            self.marker not in found
             or others - self._stale.keys()
             or any(folder.marker_owner(marker) == "alive" for marker in others)
             or folder.version(MANIFEST) != self._version
@@ -115,11 +117,11 @@ class Claim:
 
     def commit(self, manifest: bytes) -> None:
         """Make the save visible. Everything that it wrote must be durable by now."""
-        self.folder.prepare_swap(self.mark + _SCRATCH, manifest)
-        if not sees(self.folder, self.mark):
+        self.folder.prepare_swap(self.marker + _SCRATCH, manifest)
+        if not marker_exists(self.folder, self.marker):
             raise self._conflict()
         self.committed = True  # if the swap fails we cannot tell, and must not clear its arrays
-        if not self.folder.swap(MANIFEST, manifest, self._version, self.mark + _SCRATCH):
+        if not self.folder.swap(MANIFEST, manifest, self._version, self.marker + _SCRATCH):
             self.committed = False
             raise self._conflict()
         self._finish({self.generation})
@@ -137,26 +139,26 @@ class Claim:
     def _finish(self, keep: set[int]) -> None:
         listed = {n for generations in self._stale.values() for n in generations}
         try:
-            self._delete((self._old | listed) - keep, [*self._stale, self.mark])
+            self._delete((self._old | listed) - keep, [*self._stale, self.marker])
         except OSError as error:
             warnings.warn(f"Could not remove the old files of {self.folder}: {error}", stacklevel=2)
         finally:
-            self.folder.unlock_marker(self.mark)
+            self.folder.unlock_marker(self.marker)
 
-    def abandon(self, writers_stopped: bool = True) -> None:
+    def abort(self, writers_stopped: bool = True) -> None:
         """Delete what this save wrote. The marker stays if some rank may still be writing."""
         if not writers_stopped:
             _abandoned.add((self.folder.address, self.generation))
         try:
             if not self.committed:
                 written = {self.generation} if self._started else set()
-                self._delete(written - _committed(self.folder), [self.mark] * writers_stopped)
+                self._delete(written - _committed(self.folder), [self.marker] * writers_stopped)
                 if self._is_new:
                     self.folder.prune()
         except OSError:
             pass  # the marker tells the next save what to clear
         finally:
-            self.folder.unlock_marker(self.mark)
+            self.folder.unlock_marker(self.marker)
 
     def _delete(self, generations: Iterable[int], markers: Iterable[str]) -> None:
         for name in map(folder_name, generations):
@@ -170,7 +172,7 @@ class Claim:
             self.folder.delete([marker + _SCRATCH, marker])
 
 
-def sees(folder: Folder, marker: str) -> bool:
+def marker_exists(folder: Folder, marker: str) -> bool:
     """Check that the marker exists, without opening it: closing it would drop its lock."""
     if folder.version(marker) is None:
         folder.refresh()

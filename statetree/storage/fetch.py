@@ -18,7 +18,7 @@ from .folder import LARGEST_REQUEST, REQUEST, Folder
 _BUFFERS = 1000  # one system call takes 1,024
 
 
-class Run(NamedTuple):
+class ChunkRun(NamedTuple):
     """Chunks that follow each other along `axis` of an object, and so side by side in its file."""
 
     cell: Shape
@@ -38,7 +38,7 @@ def _put(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-def _runs(grid: Grid, box: Box) -> Iterator[Run]:
+def _runs(grid: Grid, box: Box) -> Iterator[ChunkRun]:
     most = max(1, min(REQUEST // grid.chunk_bytes, _BUFFERS // 2 - 1))
     for cell in points(cells(box, grid.object)):
         held = grid.box(cell)
@@ -61,7 +61,7 @@ def _runs(grid: Grid, box: Box) -> Iterator[Run]:
                     both = covered.intersect(wanted) or covered
                     first = ravel(place, counts)
                     is_last = first + length == prod(counts)
-                    yield Run(
+                    yield ChunkRun(
                         cell,
                         objects.object_name(cell),
                         first,
@@ -79,7 +79,7 @@ def _runs(grid: Grid, box: Box) -> Iterator[Run]:
 class Span(NamedTuple):
     """A run of one of `tile`'s objects. Arrays that are alike share these."""
 
-    run: Run
+    run: ChunkRun
     tile: Tile
     region: Box  # the saved one, which the tile stores
     name: str  # what follows its array's key
@@ -111,8 +111,14 @@ class Owner(Protocol):
     def check_metadata(self, span: Span) -> None: ...
 
 
-# The span, where it goes, whether it can be read in place, its object's seal, and its array.
-_Read = tuple[Span, Array, bool, int, Owner]
+class _Read(NamedTuple):
+    span: Span
+    into: Array
+    direct: bool  # whether it can be read in place
+    seal: int
+    owner: Owner
+
+
 # The chunks of a run, and the same as buffers: each chunk, its trailer, and any index.
 _Arrived = tuple[Array, list[Any]]
 
@@ -120,7 +126,17 @@ _Arrived = tuple[Array, list[Any]]
 class Fetch(Job):
     """One request for a range of a file. It takes in the requests that continue it."""
 
-    __slots__ = ("buffers", "file", "folder", "group", "offset", "once", "reads", "size", "total")
+    __slots__ = (
+        "buffers",
+        "file",
+        "folder",
+        "group",
+        "offset",
+        "reads",
+        "size",
+        "total",
+        "uncached",
+    )
 
     def __init__(
         self,
@@ -143,11 +159,11 @@ class Fetch(Job):
         self.group = id(folder), file
         self.offset, self.size = (start or 0) + span.offset, size
         self.total = run.total if start is None else None
-        # Chunks that are wanted in part hold other ranks' elements too.
-        self.once = size if once and (direct or _is_most(into.size, prod(run.shape))) else 0
+        # The bytes that no cache need keep. Chunks that are wanted in part hold other ranks' too.
+        self.uncached = size if once and (direct or _is_most(into.size, prod(run.shape))) else 0
         self.cost = size * max(folder.read_copies, once) + (0 if direct else 2 * size)
         self.buffers = 2 * run.length + 1
-        self.reads: list[_Read] = [(span, into, direct, seal, owner)]
+        self.reads = [_Read(span, into, direct, seal, owner)]
 
     def absorb(self, other: Job) -> bool:
         if not (
@@ -159,15 +175,15 @@ class Fetch(Job):
             return False
         self.reads += other.reads
         self.size += other.size
-        self.once += other.once
+        self.uncached += other.uncached
         self.cost += other.cost
         self.buffers += other.buffers
         return True
 
     def run(self) -> None:
-        owner = self.reads[0][4]
+        owner = self.reads[0].owner
         try:
-            once = _is_most(self.once, self.size)
+            once = _is_most(self.uncached, self.size)
             data = self.folder.lend(self.file, self.offset, self.size, self.total, once)
             arrived = self._read_in_place() if data is None else self._cut(data)
             for read, (values, buffers) in zip(self.reads, arrived, strict=True):

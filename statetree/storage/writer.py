@@ -66,7 +66,7 @@ def plan_files(
     memory = max(memory - _LEAF * len(entries), memory // 3)
     keys = [f"{write.entry.key}{write.object.name}" for write in writes]
     sizes = [write.object.size for write in writes]
-    groups, index = [""] * world.is_coordinator, None
+    groups, index = [""] if world.is_coordinator else [], None
     if layout == "packed":
         runs, listing = fill_packs(keys, sizes, _pack_size(memory))
         files = [File(pack_name(world.rank, i), run, sum(sizes[run])) for i, run in enumerate(runs)]
@@ -101,18 +101,19 @@ def write_jobs(
 ) -> Iterator[Job]:
     """A job may hold its bytes twice: staged from a device or another source, and encoded."""
     prefix = folder_name(generation)
-    at_once = max(THREADS, min(folder.threads, share.memory // _ROOM))
-    # New memory is slow to touch, so the jobs pass these on.
-    spares = [new_pages(_pack_size(share.memory), HUGE) for _ in range(at_once)]
+    # New memory is slow to touch, so the jobs pass these on. Untouched, they cost nothing.
+    pack, at_once = _pack_size(share.memory), min(folder.threads, share.memory // _ROOM)
+    spares = [new_pages(pack, HUGE) for _ in range(max(THREADS, at_once))]
 
     def write_file(file: File) -> None:
         spare = None
-        if file.size >= _LARGE:
-            with suppress(IndexError):
-                spare = spares.pop() if file.size <= len(spares[0]) else None
-            out = new_pages(file.size) if spare is None else spare[: file.size]
-        else:
+        if _LARGE <= file.size <= pack:
+            with suppress(IndexError):  # other threads have them all
+                spare = spares.pop()
+        if file.size < _LARGE:
             out = np.empty(file.size, np.uint8)
+        else:
+            out = new_pages(file.size) if spare is None else spare[: file.size]
         objects.encode(out, share.writes[file.writes], values(file.writes), save_id)
         folder.write(f"{prefix}/{file.name}", out if file.size >= _LARGE else out.tobytes())
         if spare is not None:

@@ -288,11 +288,11 @@ def test_what_dead_saves_left_is_cleared(path):
 
         assert on_ranks(1, work, group=False, may_die=True) == [Died]
 
-    killed(1, commit.Claim, "commit")
+    killed(1, commit.Transaction, "commit")
     assert restored(path) == -1  # a save that never ended is no damage
     saved(path, 2, 3)
     killed(4, LocalFolder, "prune")  # in the middle of removing step 2
-    killed(4, commit.Claim, "commit")  # in the middle of replacing step 4
+    killed(4, commit.Transaction, "commit")  # in the middle of replacing step 4
     assert restored(path) == 4
     saved(path, 5)
     assert sorted(os.listdir(path)) == ["3", "4", "5"]
@@ -334,7 +334,10 @@ def test_a_second_writer_is_refused_but_readers_are_not(path):
 def test_on_s3_a_new_writer_takes_over_and_the_old_one_is_refused(s3, s3_url):  # noqa: F811
     old = st.Run(s3_url, keep=1, background=False)
     old.save(1, state(1))
-    with before(commit.Claim, "commit", lambda: 1 / 0), mock.patch.object(commit.Claim, "abandon"):
+    with (
+        before(commit.Transaction, "commit", lambda: 1 / 0),
+        mock.patch.object(commit.Transaction, "abort"),
+    ):
         with pytest.raises(ZeroDivisionError):
             old.save(2, state(2))  # as if it had died there
     retention._locks.clear()  # as in another process

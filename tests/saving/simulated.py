@@ -48,7 +48,7 @@ class Store:
     def __init__(self):
         self.values, self.lock = {}, threading.Lock()
         self.put, self.peek = self.values.__setitem__, self.values.get
-        self.claim = self.values.setdefault
+        self.set_if_absent = self.values.setdefault
 
     def get(self, keys):
         return [self.values[key] for key in keys]

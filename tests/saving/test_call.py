@@ -51,10 +51,10 @@ def test_a_failure_in_any_phase_of_a_save_is_raised_on_all_ranks(rank, folder):
         (plan, "merge_rest", [0]),
         (plan, "list_writes", [0, 1]),
         (LocalFolder, "create_marker", [0]),
-        (commit, "sees", [2]),
+        (commit, "marker_exists", [2]),
         (LocalFolder, "write", [0, 1]),
         (LocalFolder, "sync", [0, 2]),
-        (commit.Claim, "commit", [0]),
+        (commit.Transaction, "commit", [0]),
     ]
     saves_again(rank, folder / "old")
     files = sorted(folder.rglob("*"))
@@ -316,7 +316,7 @@ def test_a_store_that_outlives_its_ranks_serves_the_next_ones(path):
         heartbeat.DEAD = 2.5
         time.sleep(0.3 * (rank == 0))  # so the others first find the call of the last attempt
         with (
-            before(commit.Claim, "commit", die),
+            before(commit.Transaction, "commit", die),
             pytest.raises(st.StateTreeError, match="Rank 0 gave no sign of life"),
         ):
             st.save(tree(rank), path)

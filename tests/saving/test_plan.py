@@ -11,6 +11,7 @@ from hypothesis import strategies as some
 import statetree as st
 from statetree.saving import plan
 from tests.saving.simulated import on_threads
+from tests.saving.test_merge import Cursor
 from tests.storage import reader
 from tests.storage.samples import manifest_of
 from tests.training import adam, assert_resumes, mlp, train
@@ -128,3 +129,32 @@ def test_trees_that_only_their_values_can_reconcile_are_merged_whole(tmp_path):
     on_threads(2, save)
     found = st.load(tmp_path / "1")["part"]
     assert (found["n"], found["w"].tolist()) == (1, [1, 1, 1])
+
+
+def test_rank_0s_choice_of_replicas_holds_for_all(path):
+    whole = st.NamedSharding(st.Mesh({"dp": 2}), st.P())
+
+    def save(rank):
+        tree = {"w": st.Shard(np.full(5, 1.0 + rank), (5,), (0,), sharding=whole)}
+        st.save(tree, path, replicas="check" if rank else "first")
+
+    with pytest.warns(UserWarning, match="first holder"):
+        on_threads(2, save)
+    assert st.load(path)["w"].tolist() == [1] * 5
+
+
+def test_keys_that_are_equal_but_of_other_types_lose_no_ranks_value(path):
+    on_threads(2, lambda rank: st.save({"w": W, np.int64(1) if rank else 1: 10 + rank}, path))
+    assert list(st.open(path)[1]) == [10, 11]
+
+
+def test_the_order_of_a_ties_names_does_not_matter(tmp_path):
+    def save(rank):
+        same, own = np.ones(3), np.full(3, rank)
+        tree = {"x": same, "holder": Cursor(same), "mine": st.PerRank(own), "other": Cursor(own)}
+        st.save(dict(reversed(tree.items())) if rank else tree, tmp_path / "a")
+        st.save(tree, tmp_path / "b")
+
+    on_threads(2, save)
+    for name in "ab":
+        assert [x[0] for x in st.open(tmp_path / name)["other"]["at"]] == [0, 1]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import statetree as st
-from statetree.storage.commit import Claim
+from statetree.storage.commit import Transaction
 from statetree.storage.folder import locate
 from tests.ranks import on_ranks
 from tests.storage.samples import LAYOUTS, contents, files, manifest_of, same, sealed, whole
@@ -181,10 +181,10 @@ def test_a_second_writer_is_refused_while_the_first_lives(saved, layout):
         with pytest.raises(FileExistsError, match="Another save is writing"):
             st.save(whole(1), saved, overwrite=True, layout=layout)
 
-    before, first = contents(saved), Claim(locate(saved), overwrite=True)
+    before, first = contents(saved), Transaction(locate(saved), overwrite=True)
     second()
     on_ranks(1, second, group=False)
-    first.abandon()
+    first.abort()
     assert contents(saved) == before
 
 

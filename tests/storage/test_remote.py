@@ -14,7 +14,7 @@ import pytest
 
 import statetree as st
 from statetree.storage import commit
-from statetree.storage.commit import Claim
+from statetree.storage.commit import Transaction
 from statetree.storage.folder import locate
 from tests.ranks import on_ranks
 from tests.s3 import KEY, SECRET
@@ -203,12 +203,12 @@ def test_the_commit_is_one_conditional_write_between_the_data_and_the_clearing(s
 
 def test_of_two_writers_the_first_to_commit_wins(url, layout):
     st.save(whole(0), url, layout=layout)
-    slow = Claim(locate(url), overwrite=True)
+    slow = Transaction(locate(url), overwrite=True)
     slow.folder.write(f"arrays.{slow.generation}/rows/c/0/0", b"half")
     st.save(whole(1), url, layout=layout, overwrite=True)
     with pytest.raises(FileExistsError, match="Another save"):
         slow.commit(b"{}")
-    slow.abandon()
+    slow.abort()
     assert same(st.load(url), whole(1))
     assert locate(url).names() == ["arrays.2", "statetree.json"]
 

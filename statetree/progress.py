@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, Self, TypeVar
 
 from . import late
+from .interrupts import on_error
 
 DELAY = 1.0  # seconds of work before a bar appears
 
@@ -33,6 +34,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._started = time.monotonic()
+        on_error(self.__exit__)
         self._show = self._show and _is_watched() and _leads() and _one_bar.acquire(False)
         return self
 

@@ -6,8 +6,18 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-ORDER = "errors late progress sharding tree arrays live ranks format storage saving restoring run"
-ORDER = [*ORDER.split(), "view", "extend", "cli", "__main__", "__init__"]
+ORDER = "errors interrupts late progress sharding tree arrays live ranks format storage"
+ORDER = [
+    *ORDER.split(),
+    "saving",
+    "restoring",
+    "run",
+    "view",
+    "extend",
+    "cli",
+    "__main__",
+    "__init__",
+]
 
 
 def imports(file):

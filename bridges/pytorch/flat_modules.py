@@ -7,14 +7,14 @@ which gathers and depends on the user's settings, never runs.
 """
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from statetree.extend import LiveModel, Member, ModelState
+from statetree.extend import LiveModel, Member, ModelState, Undo
 
 from . import flat, names
 from .flat import FlatSlice, Piece, Unit
@@ -44,12 +44,12 @@ def _leftovers(module: nn.Module) -> list[str]:
     ]
 
 
-def _swap(stack: ExitStack, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
+def _swap(stack: Undo, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
     stack.callback(mapping.__setitem__, key, mapping[key])
     mapping[key] = value
 
 
-def _unwrap(stack: ExitStack, module: nn.Module) -> nn.Module:
+def _unwrap(stack: Undo, module: nn.Module) -> nn.Module:
     """Take the wrappers out of `module`. What a user has added to one moves to its module."""
     *wrappers, inner = layers = flat.layers(module)
     for wrapper in wrappers:
@@ -74,7 +74,7 @@ def _unwrap(stack: ExitStack, module: nn.Module) -> nn.Module:
 @contextmanager
 def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
     """`model` without its flattening wrappers, until the block ends."""
-    with ExitStack() as stack:
+    with Undo() as stack:
         yield _unwrap(stack, model)
 
 
@@ -117,7 +117,7 @@ class FlatModule(LiveModel):
                 new[id(part.parameter)] = stand_in
             for module, name in part.piece.places:
                 placed.setdefault(module, {})[name] = stand_in
-        with ExitStack() as stack:
+        with Undo() as stack:
             bare = _unwrap(stack, self.module)
             for module in bare.modules():
                 table = {name: new.get(id(p), p) for name, p in module._parameters.items()}
@@ -133,7 +133,7 @@ class FlatModule(LiveModel):
         for unit in self.units:
             unit.changed()
         entries = {name: value for name, value in state.items() if name not in self.flat}
-        with self._bare(), ExitStack() as stack:
+        with self._bare(), Undo() as stack:
             if any(has_hooks(module) for _, _, module in self.inner.tree):
                 entries |= {name: self.flat[name].detach() for name in state if name in self.flat}
                 for prefix, _, module in self.inner.tree:

@@ -4,10 +4,15 @@ import gc
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from itertools import chain, islice
+from queue import Empty, SimpleQueue
 from typing import Protocol
+
+from ..errors import StateTreeError
+from ..interrupts import Undo, join_thread
 
 MEMORY = 192 << 20  # the default limit
 BLOCK = 16 << 20  # the most that one job stages
@@ -45,6 +50,7 @@ class Watch(Protocol):
     """Follows a run of jobs on behalf of a collective call."""
 
     timeout: float
+    is_stuck: bool  # set if a job is still waiting for storage when the others have stopped
 
     def progress(self) -> None:
         """A job has ended."""
@@ -80,61 +86,85 @@ def run_jobs(jobs: Iterable[Job], memory: int = MEMORY, watch: Watch | None = No
     A job that costs more than `memory` runs alone. Jobs that a job starts run on its thread.
     """
     jobs = merged(jobs)
-    nested = getattr(_inside, "job", False)
+    nested = getattr(_inside, "pool", None)
     first = [] if watch or nested else list(islice(jobs, 2))
     if nested or (watch is None and len(first) < 2):
         for job in chain(first, jobs):
             job.run()
     else:
-        _Pool(chain(first, jobs), memory, watch).supervise()
+        pool = _Pool(chain(first, jobs), memory, watch)
+        try:
+            pool.run()
+        except BaseException as error:
+            pool.stop(error)
+            raise
+
+
+def require_wanted() -> None:
+    """A job calls this before it changes a target, since it may have been stuck past its call."""
+    if (pool := getattr(_inside, "pool", None)) and pool.error:
+        raise StateTreeError("The call that wanted this has ended.")
 
 
 class _Pool:
     # Threads of its own, because ThreadPoolExecutor takes no work once the interpreter starts to
-    # exit, which is just when a last background save must finish.
+    # exit, which is just when a last background save must finish. The caller's thread takes none
+    # of their locks, which Ctrl-C could leave held.
 
     def __init__(self, jobs: Iterator[Job], memory: int, watch: Watch | None) -> None:
         self.jobs, self.memory, self.watch = jobs, memory, watch
         self.taking = threading.Lock()
         self.room = threading.Condition()
-        self.done = threading.Event()
-        self.held = self.started = self.alive = 0
+        self.held = 0
+        self.threads: list[threading.Thread] = []
+        self.begun: set[object] = set()
+        self.ended: set[object] = set()
+        self.wake: SimpleQueue[None] = SimpleQueue()
         self.error: BaseException | None = None
-        self.moved = time.monotonic()
+        self.last_progress = time.monotonic()
 
-    def supervise(self) -> None:
-        self._spawn()
-        try:
-            while not self.done.wait(0.2):
-                if self.watch and time.monotonic() - self.moved > self.watch.timeout:
-                    self._fail(
-                        TimeoutError(f"Storage made no progress for {self.watch.timeout} s.")
-                    )
-                    break
-        except BaseException as interrupt:
-            self._fail(interrupt)
-            self.done.wait(10)
-        error, self.error = self.error, TimeoutError()  # a thread that is stuck must not go on
-        if error is not None:
-            raise error
+    def run(self) -> None:
+        if not self._spawn():
+            self._work(None)
+        if not self._wait(lambda: len(self.ended) >= len(self.threads)) and self.watch:
+            raise TimeoutError(f"Storage made no progress for {self.watch.timeout} s.")
+        self._join()
+        if self.error:
+            raise self.error
 
-    def _spawn(self) -> None:
-        with self.room:
-            self.started += 1
-            self.alive += 1
+    def stop(self, error: BaseException) -> None:
+        """Take no more jobs, and wait for those under way, unless storage is stuck."""
+        self.error = self.error or error
         try:
-            threading.Thread(target=self._work, name="statetree-io", daemon=True).start()
+            self._wait(lambda: self.begun <= self.ended)
+            self._join()
+        finally:  # a second Ctrl-C ends the wait too
+            if self.watch and not self.begun <= self.ended:
+                self.watch.is_stuck = True
+
+    def _wait(self, is_done: Callable[[], bool]) -> bool:
+        while not is_done():
+            if self.watch and time.monotonic() - self.last_progress > self.watch.timeout:
+                return False
+            with suppress(Empty):
+                self.wake.get(timeout=0.2)
+        return True
+
+    def _join(self) -> None:
+        for thread in list(self.threads):
+            if thread not in self.begun or thread in self.ended:
+                join_thread(thread)
+
+    def _spawn(self) -> bool:
+        thread = threading.Thread(name="statetree-io", daemon=True)
+        thread.run = partial(self._work, thread)  # type: ignore[method-assign]
+        self.threads.append(thread)
+        try:
+            thread.start()
         except RuntimeError:  # no more threads are to be had
-            if self.started == 1:
-                self._work()
-            else:
-                with self.room:
-                    self.alive -= 1
-
-    def _fail(self, error: BaseException) -> None:
-        with self.room:
-            self.error = self.error or error
-            self.room.notify_all()
+            self.threads.remove(thread)
+            return False
+        return True
 
     def _take(self) -> Job | None:
         with self.taking:
@@ -145,17 +175,19 @@ class _Pool:
                 return None
             with self.room:
                 while self.held and self.held + job.cost > self.memory and not self.error:
-                    self.room.wait()
+                    self.room.wait(0.2)
                 self.held += job.cost
             return None if self.error else job
 
-    def _work(self) -> None:
-        _inside.job = True
+    def _work(self, thread: threading.Thread | None) -> None:
+        """`thread` is None if this is the caller's own."""
         try:
+            self.begun |= {thread} - {None}
+            _inside.pool = self
             while job := self._take():
                 cost = job.cost
                 try:
-                    if self.started < job.threads:
+                    if 0 < len(self.threads) < job.threads:
                         self._spawn()
                     job.run()
                 finally:
@@ -163,27 +195,23 @@ class _Pool:
                     with self.room:
                         self.held -= cost
                         self.room.notify_all()
-                self.moved = time.monotonic()
+                self.last_progress = time.monotonic()
                 if self.watch:
                     self.watch.progress()
         except BaseException as error:
-            self._fail(error)
+            self.error = self.error or error
         finally:
-            _inside.job = False
-            with self.room:
-                self.alive -= 1
-                if not self.alive:
-                    self.done.set()
+            _inside.pool = None
+            self.ended |= {thread} - {None}
+            self.wake.put(None)
 
 
-@contextmanager
-def io_timeout(seconds: float) -> Iterator[None]:
+def io_timeout(seconds: float) -> Undo:
     """Within this block, a storage request of this thread that takes longer is a TimeoutError."""
-    token = IO_TIMEOUT.set(seconds)
-    try:
-        yield
-    finally:
-        IO_TIMEOUT.reset(token)
+    undo = Undo()
+    undo.callback(IO_TIMEOUT.set, IO_TIMEOUT.get())
+    IO_TIMEOUT.set(seconds)
+    return undo
 
 
 def check_memory(memory: int) -> int:
@@ -192,16 +220,13 @@ def check_memory(memory: int) -> int:
     return memory
 
 
-@contextmanager
-def without_gc() -> Iterator[None]:
+def without_gc() -> Undo:
     """Around a loop over leaves, whose short-lived records would set off full collections.
 
     With torch imported, one of those takes as long as planning ten thousand leaves.
     """
-    was_enabled = gc.isenabled()
-    try:
+    undo = Undo()
+    if gc.isenabled():
+        undo.callback(gc.enable)
         gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    return undo

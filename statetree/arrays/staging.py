@@ -19,7 +19,7 @@ import numpy as np
 
 from ..sharding.box import Box, Shape, ceil_div
 from ..sharding.spec import DType
-from .jobs import Job, merged
+from .jobs import Job, merged, require_wanted
 from .kinds import ArrayKind, Copy, require_kind
 from .source import Array, Source
 
@@ -74,7 +74,7 @@ class _Buffer:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # which a signal handler's save may enter again
         self._memory: HostMemory | None = None
         self._lent: list[tuple[int, int, weakref.ref[Array]]] = []
 
@@ -192,6 +192,7 @@ class _Upload:
             self._left -= 1
             is_last = not self._left
         if is_last:
+            require_wanted()
             from_host(self._copies)
             self._copies = []
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..arrays.kinds import kind_of
 from ..arrays.local import is_array
+from ..interrupts import guarded
 from ..tree.nodes import Structure, flatten, unwrap, walk
 from ..tree.paths import Path
 from ..tree.states import ModelState
@@ -64,6 +65,7 @@ def require_tree(tree: Any, function: str) -> None:
         raise TypeError(f"{function} takes the tree first, and got the path {tree!r} in its place.")
 
 
+@guarded
 def capture(tree: Any) -> Any:
     """`tree` with each live object replaced by its state, as a pure, typed pytree.
 

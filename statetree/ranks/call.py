@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Self
 
 from ..arrays.jobs import io_timeout
+from ..interrupts import Frame, current_frame, on_error, outer_frames
 from ..tree.values import Doc
 from . import failures, heartbeat
 from .exchange import Exchange, Message, Result, polling
@@ -53,23 +54,42 @@ class Call:
         self._heartbeat: Heartbeat | None = None
         self._joined = self._failed = self._aborted = False
         self._gathered = False  # true between a round's `gather` and its `broadcast`
+        self.is_stuck = False  # whether a request to storage may still be under way
+        self._closing = self._closed = False
+        self._frame: Frame | None = None
 
     def __enter__(self) -> Self:
+        if self._frame:  # entered already
+            return self
+        self._frame = current_frame()
+        on_error(self.close)
         if not self._alone:
+            if outer := next((f for f in outer_frames() if f.talks_to_ranks), None):
+                self._closed = True
+                raise failures.nested(self.name, outer.name)
+            self._frame.talks_to_ranks = True
             try:
                 self._end_round(self._open if self.world.is_coordinator else self._join)
                 self._heartbeat = Heartbeat(self._exchange, self._interval)
+                self._heartbeat.start()
             except BaseException as error:
-                self.__exit__(None, error, None)
+                self.close(error)
                 raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close(error)
+
+    def close(self, error: BaseException | None) -> None:
+        """End the call. If an interrupt cuts this short, calling it again does the rest."""
+        if self._closed:
+            return
+        is_first, self._closing = not self._closing, True
         try:
-            if error is None or self._failed:
+            if error is None or self._failed or not is_first:
                 return
             if self._alone:
-                self._clean_up(all_stopped=not isinstance(error, TimeoutError))
+                self._clean_up(not (self.is_stuck or isinstance(error, TimeoutError)))
             elif isinstance(error, Exception):
                 self._raise_on_all(error)
             else:
@@ -77,9 +97,13 @@ class Call:
         finally:
             if self._heartbeat:
                 self._heartbeat.stop()
-            if self._joined:
+            joined, self._joined = self._joined, False
+            if joined:
                 with suppress(ConnectionError):
                     self._exchange.leave(2 * self._interval if self._aborted else heartbeat.DEAD)
+            if self._frame:
+                self._frame.talks_to_ranks = False
+            self._closed = True
 
     def progress(self) -> None:
         """Report that some work was done, which restarts the timeout of the ranks that wait."""

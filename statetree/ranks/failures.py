@@ -113,3 +113,10 @@ def lost_contact(call: str, cause: ConnectionError) -> Exception:
 
 def _ranks(ranks: Iterable[int]) -> str:
     return rank_text(sum(1 << rank for rank in ranks))
+
+
+def nested(inner: str, outer: str) -> Exception:
+    return StateTreeError(
+        f"{inner} was called in the middle of {outer}, as from a signal handler, and did nothing. "
+        "Let the handler set a flag for the training loop, or use Run(signals=True)."
+    )

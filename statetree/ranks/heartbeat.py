@@ -4,7 +4,9 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 
+from ..interrupts import join_thread
 from .exchange import Exchange
 
 INTERVAL = 0.5  # seconds between heartbeats
@@ -18,15 +20,24 @@ class Heartbeat:
         self.progress = 0
         self.call_failed = False
         self._exchange, self._interval = exchange, interval
-        self._stopped = threading.Event()
+        self._stop: SimpleQueue[None] = SimpleQueue()  # Ctrl-C could leave an Event locked
         self._thread = threading.Thread(target=self._beat, name="statetree-beat", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
+
+    def _is_stopped(self) -> bool:
+        try:
+            self._stop.get(timeout=self._interval)
+        except Empty:
+            return False
+        return True
 
     def _beat(self) -> None:
         exchange, beats = self._exchange, 0
         key = exchange.heartbeat_key(exchange.world.rank)
         with suppress(ConnectionError):
-            while not self._stopped.wait(self._interval):
+            while not self._is_stopped():
                 beats += 1
                 exchange.store.put(key, b"%d %d" % (self.progress, beats))
                 self.call_failed = exchange.first_failure() is not None
@@ -35,8 +46,8 @@ class Heartbeat:
         self.call_failed = True
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+        self._stop.put(None)
+        join_thread(self._thread)
 
 
 class LivenessMonitor:

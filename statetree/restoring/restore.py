@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
 from ..errors import CorruptError, StateTreeError
+from ..interrupts import current_frame, guarded
 from ..live.capture import Scope, require_tree
 from ..progress import Progress, log_transfer
 from ..ranks.call import Call
@@ -31,6 +32,7 @@ _UNCHANGED = "Nothing in the tree was changed."
 _NAMED = 20  # paths in one warning
 
 
+@guarded
 def restore(
     tree: Tree,
     source: Any,
@@ -73,9 +75,9 @@ def restore(
                 saved = resolve(source, tree)
                 plan = matcher.plan(tree, saved)
             if warning := _check_on_all_ranks(call, plan.report, saved, selection, strict):
-                warnings.warn(warning, stacklevel=2)
+                warnings.warn(warning, stacklevel=3)
 
-            is_changed = plan.in_place
+            is_changed, current_frame().changes_tree = plan.in_place, True
             arrays = _read(plan, memory, world, call)
             call.barrier()  # no object takes its state unless every rank could read
 
@@ -93,6 +95,7 @@ def restore(
     return cast(Tree, result)
 
 
+@guarded
 def load(source: Any, like: Any = None, *, memory: int = MEMORY) -> Any:
     """Read `source`, a path or any tree, into a new tree. Nothing is changed, and no rank waits.
 
@@ -192,4 +195,4 @@ def _warn(plan: RestorePlan, requantized: set[Path]) -> None:
     for text, paths in found.items():
         paths = list(dict.fromkeys(paths))
         more = f", and {len(paths) - _NAMED:,} more" * (len(paths) > _NAMED)
-        warnings.warn(f"{text}: {', '.join(paths[:_NAMED])}{more}.", stacklevel=3)
+        warnings.warn(f"{text}: {', '.join(paths[:_NAMED])}{more}.", stacklevel=4)

@@ -50,7 +50,7 @@ def resume(
         if errors := errors | _unreadable(found):
             text = f"Restored step {newest.number} of {run}, past damaged steps:{_listed(errors)}"
             log.warning("%s", text)  # logged too, as training scripts often silence warnings
-            warnings.warn(text, stacklevel=3)
+            warnings.warn(text, stacklevel=4)
         return result
     if (errors := errors | _unreadable(found)) or tried:
         raise CorruptError(

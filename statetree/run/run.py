@@ -13,6 +13,7 @@ from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout
 from ..errors import StateTreeError
 from ..format.manifest import MANIFEST
+from ..interrupts import guarded
 from ..live.capture import require_tree
 from ..ranks.call import Call, check_timeout
 from ..ranks.world import TIMEOUT, World, find_world
@@ -103,6 +104,7 @@ class Run:
                 with suppress(OSError), io_timeout(self._timeout):
                     writer.lock.release()
 
+    @guarded
     def save(
         self,
         step: int,
@@ -131,9 +133,9 @@ class Run:
 
         name = f"Run.save({step})"
         if self._background and decision != "stop":
-            save_later(world, name, self._timeout, tree, request)
+            save_later(world, name, self._timeout, tree, request, self)
         else:
-            with begin(world, name, self._timeout) as call:
+            with begin(world, name, self._timeout, self) as call:
                 save_now(call, tree, request(call))
         self._schedule.saved()
         self._should_stop |= decision == "stop"
@@ -144,7 +146,7 @@ class Run:
             self._writer = RunWriter(self._folder, self._retention, self._damaged)
             return secrets.token_hex(8)
 
-        with begin(world, "Run.save", self._timeout) as call:
+        with begin(world, "Run.save", self._timeout, self) as call:
             self._schedule.connect(world, call.all_reduce((), lock_folder))
         self._writing = True
 
@@ -164,13 +166,14 @@ class Run:
 
     def wait(self) -> None:
         """Wait until the last save is durable, and raise its error if it failed."""
-        background.wait()
+        background.wait(self)
 
     @property
     def should_stop(self) -> bool:
         """True once a signal has come and the checkpoint that it asked for is durable."""
         return self._should_stop
 
+    @guarded
     def restore(
         self,
         tree: Any,

@@ -6,10 +6,14 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cache
+from queue import Empty, SimpleQueue
+
+from ..interrupts import Undo, join_thread, on_error, outer_frames
+from ..ranks.failures import nested
 
 log = logging.getLogger("statetree")
 
@@ -18,6 +22,7 @@ class SaveFuture(Future[None]):
     """A future that records whether anyone has asked for its outcome."""
 
     seen = False
+    owner: object = None  # the `Run` that started the save, which alone is told of its failure
 
     def result(self, timeout: float | None = None) -> None:
         if error := self.exception(timeout):
@@ -30,99 +35,126 @@ class SaveFuture(Future[None]):
 
 
 class _Thread(threading.Thread):
-    """Has its own `ended`: before Python 3.13, Ctrl-C in `join` marks a running thread as done."""
+    """Waits until the caller either releases or cancels it, so that one of the two owns the work.
+
+    It has its own `ended`: before Python 3.13, Ctrl-C in `join` marks a running thread as done.
+    """
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(target=work, name="statetree-save", daemon=False)
-        self.may_run, self.ended = threading.Event(), threading.Event()
-
-    def start(self) -> None:
-        try:
-            super().start()
-        finally:
-            self.may_run.set()
+        self.is_released = self.has_ended = False
+        self._decided: SimpleQueue[None] = SimpleQueue()
+        self._ended: SimpleQueue[None] = SimpleQueue()
 
     def run(self) -> None:
         try:
-            self.may_run.wait()  # otherwise the caller would wait for the GIL before it returns
-            super().run()
+            self._decided.get()
+            if self.is_released:
+                super().run()
         finally:
-            self.ended.set()
+            self.has_ended = True
+            self._ended.put(None)
+
+    def release(self) -> None:
+        self.is_released = True
+        self._decided.put(None)
+
+    def finish(self, *_: object) -> None:
+        """Wait for the work if it has been released, and else cancel it."""
+        self._decided.put(None)
+        while self.is_released and not self.has_ended:
+            with suppress(Empty):  # another thread may have taken the notice
+                self._ended.get(timeout=0.05)
+        join_thread(self)
 
 
 _lock = threading.RLock()
 _thread: _Thread | None = None
-_future: SaveFuture | None = None
+_futures: list[SaveFuture] = []  # those whose failure, if any, may not have been seen
 
 
-@contextmanager
-def exclusive() -> Iterator[None]:
+def exclusive(name: str) -> Undo:
     """Wait for the last background save, and keep other threads from starting the next one."""
+    if outer := outer_frames():  # that call may be filling the one buffer of background saves
+        raise nested(name, outer[0].name)
+    undo = Undo()
+    undo.callback(_unlock)
     while True:
         join_background_save()  # not under the lock, which a callback of the last future may want
-        with _lock:
-            if not _running():
-                yield
-                return
+        _lock.acquire()
+        if not _running():
+            return undo
+        _lock.release()
 
 
-def start(work: Callable[[], None], what: str) -> SaveFuture:
+def _unlock() -> None:
+    with suppress(RuntimeError):  # this thread does not hold it
+        _lock.release()
+
+
+def start(work: Callable[[], None], what: str, owner: object) -> SaveFuture:
     """Run `work` on a thread that the interpreter waits for when it exits."""
-    global _thread, _future
+    global _thread
     future = SaveFuture()
+    future.owner = owner
     future.set_running_or_notify_cancel()
 
     def run() -> None:
+        _futures.append(future)
         try:
             work()
         except BaseException as error:
             log.error("%s failed: %s", what, error)  # at once, as the next save may be hours away
             future.set_exception(error)
         else:
+            _futures.remove(future)
             future.set_result(None)
 
     _watch_exit_of(os.getpid())
     thread = _Thread(run)
+    on_error(thread.finish)
     try:
         thread.start()
     except RuntimeError:  # the process cannot start another thread
         run()
-    else:
-        _thread = thread
-        if not threading.main_thread().is_alive():  # in an exit handler, nobody else will wait
-            thread.join()
-    _future = future
+        return future
+    _thread = thread
+    thread.release()  # last, or the caller would wait for the GIL before it returns
+    if not threading.main_thread().is_alive():  # in an exit handler, nobody else will wait
+        thread.finish()
     return future
 
 
 def _running() -> _Thread | None:
     """Return the thread of the background save, unless it has ended or is this one."""
     thread = _thread
-    if thread is None or thread is threading.current_thread() or thread.ended.is_set():
-        return None
-    return thread
+    if thread and thread.is_released and not thread.has_ended:
+        return None if thread is threading.current_thread() else thread
+    return None
 
 
 def join_background_save() -> None:
     """Wait for the background save, if there is one."""
     while thread := _running():
-        thread.ended.wait()
-        thread.join()
+        thread.finish()
 
 
-def wait() -> None:
-    """Wait for the background save, and raise its error if nobody has seen it."""
-    global _future
+def wait(owner: object = None) -> None:
+    """Wait for the background save, and raise an unseen error that is `owner`'s or nobody's."""
     join_background_save()
-    future, _future = _future, None
-    if future and not future.seen and (error := future.exception()):
-        error.add_note("This is the failure of an earlier background save.")
-        raise error
+    for future in [future for future in _futures if future.done()]:
+        if future.seen or future.owner is None or future.owner is owner:
+            _futures.remove(future)
+            if not future.seen and (error := future.exception()):
+                error.add_note("This is the failure of an earlier background save.")
+                raise error
 
 
 def _report_at_exit() -> None:
     try:
-        wait()
+        join_background_save()
+        for future in list(_futures):
+            wait(future.owner)
     except Exception:
         traceback.print_exc()
         logging.shutdown()
@@ -142,8 +174,9 @@ def _watch_exit_of(pid: int) -> None:
 
 
 def _reset_after_fork() -> None:
-    global _lock, _thread, _future
-    _lock, _thread, _future = threading.RLock(), None, None
+    global _lock, _thread
+    _lock, _thread = threading.RLock(), None
+    _futures.clear()
 
 
 atexit.register(_report_at_exit)

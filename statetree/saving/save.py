@@ -1,8 +1,7 @@
 """One save from top to bottom: capture and flatten, plan the writes, write, commit."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -11,9 +10,11 @@ from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
 from ..errors import StateTreeError
 from ..format import manifest
 from ..format.manifest import Manifest
+from ..interrupts import guarded, outer_frames
 from ..live.capture import require_tree
 from ..progress import Progress, log_transfer
 from ..ranks.call import Call
+from ..ranks.failures import nested
 from ..ranks.world import TIMEOUT, World, find_world
 from ..storage import commit
 from ..storage.folder import Folder, PathLike, locate
@@ -26,6 +27,7 @@ from .plan import SavePlan, describe_on_all_ranks, plan_save
 from .replicas import Mode
 
 
+@guarded
 def save(
     tree: Any,
     path: PathLike,
@@ -60,13 +62,14 @@ def save(
         )
 
 
-@contextmanager
-def begin(world: World, name: str, timeout: float) -> Iterator[Call]:
-    """A call that starts once the background save has ended, and fails if that failed unseen."""
+def begin(world: World, name: str, timeout: float, owner: object = None) -> Call:
+    """Enter a call once the background save has ended. It fails if that failed unseen."""
+    if outer := next((frame for frame in outer_frames() if frame.changes_tree), None):
+        raise nested(name, outer.name)  # the tree may be half restored
     join_background_save()  # first, since calls among the same ranks must not overlap
-    with Call(world, name, timeout) as call:
-        background.wait()  # inside the call, since some ranks may have looked and others not
-        yield call
+    call = Call(world, name, timeout).__enter__()
+    background.wait(owner)  # inside the call, since some ranks may have looked and others not
+    return call
 
 
 @dataclass(frozen=True)

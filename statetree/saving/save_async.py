@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
 from ..arrays.jobs import MEMORY, without_gc
+from ..arrays.source import Array
+from ..interrupts import guarded
 from ..live.capture import require_tree
 from ..ranks.call import Call
 from ..ranks.world import TIMEOUT, World, find_world
 from ..storage.folder import PathLike, locate
 from . import background
-from .plan import describe_on_all_ranks, plan_save
+from .plan import SavePlan, describe_on_all_ranks, plan_save
 from .save import Request, begin, write_and_commit
 from .snapshot import snapshot
 
 
+@guarded
 def save_async(
     tree: Any,
     path: PathLike,
@@ -48,34 +50,39 @@ def save_async(
 
 
 def save_later(
-    world: World, name: str, timeout: float, tree: Any, ask: Callable[[Call], Request]
+    world: World,
+    name: str,
+    timeout: float,
+    tree: Any,
+    ask: Callable[[Call], Request],
+    owner: object = None,
 ) -> Future[None]:
-    """Start a call on this thread, and end it on another. `ask` runs inside it."""
-    with background.exclusive(), ExitStack() as stack:
-        call = stack.enter_context(begin(world, name, timeout))
+    """Start a call on this thread, and end it on another. `ask` runs inside it.
+
+    The caller must be `guarded`, which ends the call if this raises.
+    """
+    with background.exclusive(name):
+        call = begin(world, name, timeout, owner)
         request = ask(call)
         with without_gc():
-            work = _prepare(call, tree, request)
-        return background.start(
-            partial(_finish, stack.pop_all(), work), f"The background save to {request.folder}"
-        )
+            copied = _plan_and_copy(call, tree, request)
+        work = partial(_finish, call, request, copied)
+        return background.start(work, f"The background save to {request.folder}", owner)
 
 
-def _prepare(call: Call, tree: Any, request: Request) -> Callable[[], None]:
-    """All that needs the tree. Gives the rest of the work."""
+def _plan_and_copy(
+    call: Call, tree: Any, request: Request
+) -> tuple[SavePlan, list[Array]] | Exception:
     mine = describe_on_all_ranks(call, tree, request.memory)
     try:  # from here on every rank returns a future, whatever goes wrong
         plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
-        copies = snapshot(call, plan.share, mine.state.sources)
+        return plan, snapshot(call, plan.share, mine.state.sources)
     except Exception as error:
-        return partial(_raise, error)
-    return partial(write_and_commit, call, request, plan, copies.__getitem__)
+        return error
 
 
-def _finish(call: ExitStack, work: Callable[[], None]) -> None:
+def _finish(call: Call, request: Request, copied: tuple[SavePlan, list[Array]] | Exception) -> None:
     with call:
-        work()
-
-
-def _raise(error: Exception) -> None:
-    raise error
+        if isinstance(copied, Exception):
+            raise copied
+        write_and_commit(call, request, copied[0], copied[1].__getitem__)

@@ -22,6 +22,7 @@ from ..format.manifest import (
     generation_of,
 )
 from ..format.objects import ZARR_JSON
+from ..interrupts import on_error
 from .folder import Folder, read_manifest
 
 _MARKER = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
@@ -69,6 +70,8 @@ class Transaction:
             map(str, ["unfinished", self.id, self.generation, *sorted(self._old)])
         )
         self._started = self.committed = False
+        # A marker that stayed locked would shut this process out of the folder.
+        on_error(lambda _: folder.unlock_marker(self.marker))
         try:
             folder.create_marker(self.marker)
             self._require_alone()

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from ..arrays.jobs import IO_TIMEOUT
@@ -84,14 +85,21 @@ def put(store: "KvStore", key: str, data: bytes | Array, action: str) -> None:
 def wait(start: Callable[[], "Future[T] | WriteFutures"], action: str) -> T:
     """Wait for the tensorstore future that `start` returns. A failure becomes an OSError."""
     _check_process()
+    future = None
     try:
-        return start().result(timeout=IO_TIMEOUT.get())
+        future = start()
+        return future.result(timeout=IO_TIMEOUT.get())
     except TimeoutError:
         raise TimeoutError(f"Could not {action}: no answer in {IO_TIMEOUT.get()} s.") from None
     except NotImplementedError as error:
         raise Unsupported(str(_translated(str(error), action))) from None
     except (ValueError, IndexError) as error:
         raise _translated(str(error), action) from None
+    except (KeyboardInterrupt, SystemExit):
+        if future is not None:  # a write must not land after the call has cleaned up
+            with suppress(Exception):
+                future.result(timeout=IO_TIMEOUT.get())
+        raise
 
 
 def _translated(text: str, action: str) -> OSError:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..arrays.jobs import Job
+from ..arrays.jobs import Job, require_wanted
 from ..arrays.source import Array, copy
 from ..errors import Damaged
 from ..format import objects
@@ -186,6 +186,7 @@ class Fetch(Job):
             once = _is_most(self.uncached, self.size)
             data = self.folder.lend(self.file, self.offset, self.size, self.total, once)
             arrived = self._read_in_place() if data is None else self._cut(data)
+            require_wanted()
             for read, (values, buffers) in zip(self.reads, arrived, strict=True):
                 span, into, direct, seal, owner = read
                 run = span.run

@@ -1,0 +1,114 @@
+"""Clean-up that holds wherever Ctrl-C lands, in a `finally` block or an `__exit__` too.
+
+Python cannot protect such a block from the interrupt itself. So a call registers how to undo each
+thing before it starts that thing, and `guarded` does so again after any error. Undoing must
+therefore be harmless when it has been done already, or when the thing never started.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import ParamSpec, Self, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Frame:
+    """A guarded call that is under way on this thread."""
+
+    name: str
+    outer: "Frame | None"
+    undo: list[Callable[[BaseException], object]] = field(default_factory=list)
+    talks_to_ranks: bool = False
+    changes_tree: bool = False
+
+
+class _Current(threading.local):
+    frame: Frame | None = None
+
+
+_current = _Current()
+
+
+def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """If `function` raises, all that it passed to `on_error` runs first, the last one first."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        frame = Frame(function.__qualname__, _current.frame)
+        try:
+            _current.frame = frame
+            result = function(*arguments, **options)
+            _current.frame = frame.outer
+            return result
+        except BaseException as error:
+            try:
+                _undo(frame.undo, error)
+            finally:
+                _current.frame = frame.outer
+            raise
+
+    return call
+
+
+def _undo(actions: list[Callable[[BaseException], object]], error: BaseException) -> None:
+    """Each action runs even if a second Ctrl-C cuts an earlier one short."""
+    while actions:
+        try:
+            actions.pop()(error)
+        except BaseException:
+            _undo(actions, error)
+            raise
+
+
+def current_frame() -> Frame:
+    """The innermost guarded call; outside any, a frame that nothing looks at."""
+    return _current.frame or Frame("", None)
+
+
+def outer_frames() -> list[Frame]:
+    """The calls that the current one has come in the middle of, as from a signal handler."""
+    found, frame = [], current_frame().outer
+    while frame:
+        found.append(frame)
+        frame = frame.outer
+    return found
+
+
+def on_error(action: Callable[[BaseException], object]) -> None:
+    current_frame().undo.append(action)
+
+
+class Undo:
+    """Like an `ExitStack` of callbacks, but one that an interrupt cannot cut short."""
+
+    def __init__(self) -> None:
+        self._actions: list[tuple[Callable[..., object], tuple[object, ...]]] = []
+        on_error(self.__exit__)
+
+    def callback(self, action: Callable[..., object], *arguments: object) -> None:
+        self._actions.append((action, arguments))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._actions:
+            action, arguments = self._actions[-1]
+            action(*arguments)
+            self._actions.pop()
+
+
+def join_thread(thread: threading.Thread) -> None:
+    """Wait for a thread that is about to end, even after an interrupt in its `start` or `join`."""
+    for _ in range(1000):
+        if thread not in threading.enumerate():
+            return
+        try:
+            thread.join()
+        except RuntimeError:  # it has not begun to run yet, and perhaps never will
+            time.sleep(0.001)

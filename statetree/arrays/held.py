@@ -136,7 +136,9 @@ def take_all(reads: Sequence[tuple[Source, Box, bool]]) -> list[Array]:
     found = [s.find(region, flat) if isinstance(s, Held) else None for s, region, flat in reads]
     values = iter(staging.host_values([data for data in found if data is not None]))
     return [
-        source.take(region, flat) if data is None else next(values)
+        source.take(region, flat)
+        if data is None
+        else next(values).astype(source.spec.dtype, copy=False)  # to the native byte order
         for (source, region, flat), data in zip(reads, found, strict=True)
     ]
 

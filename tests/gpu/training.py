@@ -61,6 +61,9 @@ def wrap(model, setup, device, group=None):
     group = group or dist.group.WORLD
     if setup.wrapper == "fsdp2":
         options = {"mesh": mesh(device.type, group)}
+        if device.type == "cpu" and torch.__version__ < "2.8":
+            # On the CPU, autograd may take the second gather for a change of the weights.
+            options["reshard_after_forward"] = False
         if setup.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
         for module in (*(m for m in model if isinstance(m, Block)), model):
@@ -109,10 +112,12 @@ def build(device, setup, seed, meta=False):
 
 @contextmanager
 def _no_accelerator():
-    """FSDP1's offload pins memory and waits for a stream, and a CPU can do neither."""
+    """FSDP1's offload pins memory and waits for a stream, and FSDP2 of torch 2.6 uses events."""
+    wanted = ("synchronize", "record_event", "wait_event")
+    lacking = {name: lambda *_: None for name in wanted if not hasattr(torch.cpu.Stream, name)}
     with (
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor),
-        mock.patch.object(torch.cpu.Stream, "synchronize", lambda stream: None, create=True),
+        mock.patch.multiple(torch.cpu.Stream, create=True, **lacking) if lacking else nullcontext(),
     ):
         yield
 

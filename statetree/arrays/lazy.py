@@ -4,6 +4,7 @@ Indexing and arithmetic give NumPy values. Inside the tree functions they give f
 instead, which compute just the boxes that are read from them: that is what makes surgery lazy.
 """
 
+import operator
 import threading
 import uuid
 import warnings
@@ -15,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..errors import StateTreeError
@@ -186,8 +186,11 @@ class _Elementwise(LazyArray):
             spans = [(0, 1) if length == 1 else (at, n) for length, at, n in sides]
             return x.take(Box(tuple(at for at, _ in spans), tuple(n for _, n in spans)))
 
-        operands = [part(x) if isinstance(x, LazyArray) else x for x in self._operands]
-        copy(into, np.asarray(self._function(*operands)))
+        # NumPy 1 promotes a 0-d array by its value, and might compute in too narrow a dtype.
+        operands = [
+            np.atleast_1d(part(x)) if isinstance(x, LazyArray) else x for x in self._operands
+        ]
+        copy(into, np.asarray(self._function(*operands)).reshape(box.shape))
 
 
 class _Sliced(LazyArray):
@@ -220,7 +223,10 @@ class _Joined(LazyArray):
 
     def __init__(self, parts: Sequence[Any], axis: int) -> None:
         arrays = [x if isinstance(x, LazyArray) else _inline(x) for x in parts]
-        axis = normalize_axis_index(axis, arrays[0].ndim)
+        ndim = arrays[0].ndim
+        if not -ndim <= axis < ndim:
+            raise np.exceptions.AxisError(axis, ndim)
+        axis = operator.index(axis) % ndim
         # NumPy itself judges the shapes and finds the dtype, on arrays that take no memory.
         hollow = [
             np.empty([0 if a == axis else n for a, n in enumerate(x.shape)], x.dtype)

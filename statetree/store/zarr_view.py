@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import zarr
@@ -106,6 +106,14 @@ class _TreeStore(Store):
         return parts == [metadata.FILE] or self._box(node, parts) is not None
 
     async def set(self, key: str, value: Buffer) -> None:
+        self._check_writable()
+
+    # zarr 3.1.0 requires these two; later releases have dropped partial writes.
+    @property
+    def supports_partial_writes(self) -> Literal[False]:
+        return False
+
+    async def set_partial_values(self, key_start_values: Iterable[Any]) -> None:
         self._check_writable()
 
     async def delete(self, key: str) -> None:

@@ -16,8 +16,15 @@ def adopt(kind: type, namespace: str) -> None:
 @lru_cache(maxsize=1024)
 def _adopt(kind: type, namespace: str) -> None:
     is_known = optree.register_pytree_node.get(kind, namespace=namespace) is not None
-    if not is_known and sys.modules["jax"].tree_util.is_tree_node(kind):
+    if not is_known and _is_node(kind):
         optree.register_pytree_node(kind, _flatten, _unflatten, namespace=namespace)
+
+
+def _is_node(kind: type) -> bool:
+    tree_util = sys.modules["jax"].tree_util
+    if hasattr(tree_util, "is_tree_node"):
+        return bool(tree_util.is_tree_node(kind))
+    return kind in sys.modules["jax._src.tree_util"]._registry  # an older JAX has no public way
 
 
 def _flatten(node: Any) -> tuple[list[Any], Any, list[Any]]:

@@ -138,10 +138,16 @@ def real(values: Array) -> Array:
     return np.abs(values.astype(np.complex128)) if values.dtype.kind == "c" else widened(values)
 
 
+def _row_dots(a: Array, b: Array) -> Array:
+    """One dot product for each row, as `np.vecdot` gives from NumPy 2 on."""
+    dots: Array = np.matmul(a[..., None, :], b[..., :, None])
+    return dots[..., 0, 0]
+
+
 def total(values: Array) -> float:
     """The sum of flat float64 values."""
     cut = values.size // _ROW * _ROW
-    head = np.vecdot(values[:cut].reshape(-1, _ROW), _ONES).sum() if cut else 0.0
+    head = _row_dots(values[:cut].reshape(-1, _ROW), _ONES).sum() if cut else 0.0
     return float(head + values[cut:].sum())
 
 
@@ -150,7 +156,7 @@ def squares(values: Array) -> float:
     values = values.astype(np.float64, copy=False)
     cut = values.size // _ROW * _ROW
     rows, rest = values[:cut].reshape(-1, _ROW), values[cut:]
-    return float((np.vecdot(rows, rows).sum() if cut else 0.0) + rest.dot(rest))
+    return float((_row_dots(rows, rows).sum() if cut else 0.0) + rest.dot(rest))
 
 
 def ratio(part: float, whole: float) -> float:

@@ -207,3 +207,10 @@ def test_a_cast_that_overflows_warns_as_numpys_does(path, dtype):
         st.open(path)["large"].astype(dtype)[:]
     with warnings.catch_warnings(action="error"):
         st.open(path)["infinite"].astype(dtype)[:]
+
+
+def test_a_0d_leaf_promotes_by_its_dtype_under_every_numpy(path):
+    st.save({"codes": np.full(3, 200, np.uint8), "gain": np.array(3, np.int64)}, path)
+    saved = st.open(path)
+    scaled = st.tree.map(lambda x: x * saved["gain"], {"codes": saved["codes"]})["codes"]
+    assert scaled.dtype == np.int64 and np.asarray(scaled).tolist() == [600] * 3

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental
 import numpy as np
 
 from statetree.arrays.kinds import ArrayKind, Copy, Part
@@ -16,6 +17,9 @@ from statetree.sharding.box import Box, Shape
 from statetree.sharding.mesh import Mesh, P
 from statetree.sharding.shardings import NamedSharding
 from statetree.sharding.spec import Spec
+
+# JAX 0.7, the last that runs on NumPy 1.26, has it in `jax.experimental`.
+_enable_x64: Any = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
 class _Buffer:
@@ -47,7 +51,7 @@ class _Buffer:
     def _send(self, values: Array) -> None:
         # JAX's settings are per thread, and this is not the thread that checked the dtype.
         for device in self._devices:
-            with jax.enable_x64(True), jax.default_device(device):
+            with _enable_x64(True), jax.default_device(device):
                 self.arrays.append(jax.device_put(values, device if self._committed else None))
         jax.block_until_ready(self.arrays)  # type: ignore[no-untyped-call]
 
@@ -105,6 +109,11 @@ def _sharding(array: Any) -> Any:
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         if sharding.mesh.empty:
             return None
+        if not hasattr(jax.sharding, "get_mesh"):
+            raise TypeError(
+                f"its mesh has no devices, and JAX {jax.__version__} cannot tell the current mesh; "
+                "give it a sharding over a jax.sharding.Mesh"
+            )
         mesh = jax.sharding.get_mesh()
         if mesh.shape != sharding.mesh.shape:
             raise TypeError("its mesh has no devices; make the call under jax.set_mesh")
@@ -186,7 +195,7 @@ class JaxKind(ArrayKind):
         return np.asarray(data) if on_host else None
 
     def to_host(self, copies: Sequence[Copy]) -> None:
-        with jax.enable_x64(True):
+        with _enable_x64(True):
             for values, data in copies:
                 copy(values, np.asarray(data.copy()))  # JAX keeps a host copy as long as its array
 

@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import statetree as st
+from statetree.bridges.pytorch.versions import enable_fsdp2_on_cpu
 
 BATCH = 24  # of all ranks together, so that every rank count trains alike
 
@@ -58,6 +59,7 @@ def main() -> None:
     join_the_other_ranks()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 100), nn.Tanh(), nn.Linear(100, 4))
+    enable_fsdp2_on_cpu()  # only torch 2.6 and 2.7 need this, and only without a GPU
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)

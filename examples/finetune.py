@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import statetree as st
+from statetree.bridges.pytorch.versions import enable_fsdp2_on_cpu
 
 MODEL = "distilbert/distilgpt2"
 BATCH, LENGTH = 6, 48  # the batch of all ranks together, so that every rank count trains alike
@@ -36,6 +37,7 @@ def main(options: argparse.Namespace) -> None:
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo")
         rank, ranks = dist.get_rank(), dist.get_world_size()
+        enable_fsdp2_on_cpu()  # only torch 2.6 and 2.7 need this, and only without a GPU
         mesh = init_device_mesh("cpu", (ranks,))
         for module in (*model.transformer.h, model):
             fully_shard(module, mesh=mesh)

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import statetree as st
+from statetree.bridges.pytorch.versions import enable_fsdp2_on_cpu
 
 BATCH = 24  # of all ranks together, so that every rank count trains alike
 
@@ -27,6 +28,7 @@ def fsdp1(model: nn.Module) -> nn.Module:
 
 
 def fsdp2(model: nn.Module) -> nn.Module:
+    enable_fsdp2_on_cpu()  # only torch 2.6 and 2.7 need this, and only without a GPU
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for layer in model.children():
         if isinstance(layer, nn.Linear):

@@ -138,7 +138,10 @@ def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
         skip = min(step * at, shape[axis])
         offset[axis], shape[axis] = offset[axis] + skip, min(step, shape[axis] - skip)
     piece = Box(tuple(offset), tuple(shape)), read.array(fields["_local_tensor"])
-    return Pieces(spec, [piece], (mesh["_rank"], prod(sizes)) if "_rank" in mesh else None)
+    rank = mesh.get("_rank")
+    if rank is None and "_layout" not in mesh:  # the tensor of ranks says who stands at `place`
+        rank = int(read.array(mesh["mesh"])[tuple(place)])
+    return Pieces(spec, [piece], None if rank is None else (rank, prod(sizes)))
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:

@@ -11,6 +11,8 @@ from statetree.sharding.box import Shape, ceil_div
 from statetree.sharding.mesh import Mesh, P
 from statetree.sharding.shardings import BoxSharding, NamedSharding, Sharding
 
+from . import versions
+
 # A placement as plain data: None for a replica, else the axis and the factor of a strided shard.
 Split = tuple[int, int] | None
 
@@ -67,7 +69,11 @@ def _runs(
     for name, split in zip(mesh.axis_names, splits, strict=True):
         if split is not None:
             axis, factor = split
-            outer = (chunk(held[axis], factor, i) for i in range(factor))
-            held[axis] = np.concatenate([chunk(x, mesh.shape[name], place[name]) for x in outer])
+            whole, count, at = held[axis], mesh.shape[name], place[name]
+            if versions.CUTS_STRIDED_SHARDS_ONCE:
+                mine = [chunk(whole, factor * count, i * count + at) for i in range(factor)]
+            else:
+                mine = [chunk(chunk(whole, factor, i), count, at) for i in range(factor)]
+            held[axis] = np.concatenate(mine)
     pieces = (np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1) for indices in held)
     return [[(int(run[0]), len(run)) for run in runs if len(run)] for runs in pieces]

@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from statetree.checkpoint.world import World
 
+from . import versions
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSET = b"\0unset"
@@ -46,11 +48,13 @@ class TorchStore:
         inner, job = self._shared, self._job()
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
-        if job is None or not isinstance(inner, dist.TCPStore):
+        if not isinstance(inner, dist.TCPStore):
             return self._shared
+        if job is None:
+            return versions.scoped_store(self._shared, inner)
         if job not in _connections:
-            self._shared.check([self._prefix])  # fails if the host is gone, where `clone` waits
-            _connections[job] = self._shared.clone()  # type: ignore[attr-defined]
+            self._shared.check([self._prefix])  # fails if the host is gone, where connecting waits
+            _connections[job] = versions.new_connection(self._shared, inner)
         return _connections[job]
 
     @_connected

@@ -12,7 +12,7 @@ from statetree.sharding.box import Box
 from statetree.sharding.dtypes import ML_DTYPES, DType, as_dtype, dtype_name
 from statetree.sharding.spec import Spec
 
-from . import devices, lowbit, subclasses
+from . import devices, lowbit, subclasses, versions
 from .meta import default_device
 
 # NumPy cannot take these dtypes from torch, so their bits cross as integers.
@@ -22,8 +22,7 @@ _INTEGERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype_name(dtype))
-    return found
+    return versions.dtype_named(dtype_name(dtype))
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:

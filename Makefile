@@ -1,27 +1,66 @@
 PYTHON ?= python3
-VENV ?= .venv
 EXTRAS ?= dev
-PINS ?= constraints.txt
-BIN := $(VENV)/bin
 
-.PHONY: test test-versions soak lint demo bench docs
+# `TORCH=oldest` makes a command, such as `make test` or `make demo`, use that version of torch.
+VERSIONS := oldest 2.9 pinned newest
+TORCH := pinned
+ifeq ($(filter $(TORCH),$(VERSIONS)),)
+$(error TORCH is "$(TORCH)", and must be one of: $(VERSIONS))
+endif
+
+VENV ?= .venv$(if $(filter-out pinned,$(TORCH)),-$(TORCH))
+BIN := $(VENV)/bin
+PINS_oldest := constraints-oldest.txt
+PINS_2.9 := constraints-2.9.txt
+PINS_pinned := constraints.txt
+PINS_newest := build/constraints-newest.txt
+PINS ?= $(PINS_$(TORCH))
+
+# The old versions come from conda-forge, whose CPU builds spare gigabytes of CUDA.
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+pin = $(shell sed -n 's/^$(1)==//p' $(2))
+conda_create = $(or $(CONDA),$(error Old versions of torch need micromamba, mamba or conda)) \
+	create --yes --quiet --prefix $(abspath $(1)) --override-channels --channel conda-forge \
+	python=3.11 pip "pytorch=$(call pin,torch,$(2))=cpu_generic*" numpy=$(call pin,numpy,$(2))
+ifeq ($(filter $(TORCH),oldest 2.9),)
+CREATE = $(PYTHON) -m venv $(VENV)
+else
+CREATE = $(call conda_create,$(VENV),$(PINS))
+endif
+
+.PHONY: test test-versions test-install soak lint demo bench docs
 
 $(VENV)/.installed: pyproject.toml $(PINS)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/python || $(CREATE)
 	$(BIN)/pip install --quiet -c $(PINS) -e ".[$(EXTRAS)]"
 	touch $@
 
-test: $(VENV)/.installed
-	$(BIN)/pytest -n 2 --dist loadfile
-
-# The suite on the oldest torch that pyproject.toml allows, the pinned one, and the newest.
-OLDEST := $(shell sed -n 's/^torch = ."torch>=\(.*\)".$$/\1/p' pyproject.toml)
-test-versions: test
+build/constraints-newest.txt: constraints.txt
 	mkdir -p build
-	grep -v '^torch==' constraints.txt > build/newest.txt
-	$(MAKE) test VENV=.venv-newest PINS=build/newest.txt
-	(cat build/newest.txt; echo torch==$(OLDEST)) > build/oldest.txt
-	grep -qx torch==$(OLDEST) constraints.txt || $(MAKE) test VENV=.venv-oldest PINS=build/oldest.txt
+	grep -v '^torch==' $< > $@
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# A failure on one version does not keep the others from running.
+test-versions:
+	@failed=; \
+	$(MAKE) test-install || failed=" install"; \
+	for torch in $(VERSIONS); do $(MAKE) test TORCH=$$torch || failed="$$failed $$torch"; done; \
+	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+# A plain install beside the oldest torch and NumPy must change nothing that was there, and work.
+BESIDE := $(abspath .venv-beside)
+test-install:
+	rm -rf "$(BESIDE)" build/lib
+	$(call conda_create,$(BESIDE),$(PINS_oldest))
+	cd "$(BESIDE)" && bin/pip list --format freeze > before.txt
+	"$(BESIDE)/bin/pip" install --quiet ".[torch]"
+	cd "$(BESIDE)" && bin/pip list --format freeze > after.txt
+	@cd "$(BESIDE)" && if grep -vxFf after.txt before.txt; then \
+		echo "Installing statetree replaced the packages above."; exit 1; fi
+	cd "$(BESIDE)" && bin/python "$(CURDIR)/examples/quickstart.py"
+	rm -rf "$(BESIDE)"
 
 soak: $(VENV)/.installed
 	$(BIN)/pytest -m soak --timeout 0 -s

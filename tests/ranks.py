@@ -44,6 +44,9 @@ def _main(rank, count, port, environ, work, pipe):
     try:
         fn, args = cloudpickle.loads(work)
         if port:
+            from statetree.bridges.pytorch.versions import enable_fsdp2_on_cpu
+
+            enable_fsdp2_on_cpu()
             wait = timedelta(seconds=120)
             store = dist.TCPStore("127.0.0.1", port, count, rank == 0, wait)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=wait)
@@ -88,6 +91,10 @@ def on_ranks(count, fn, *args, timeout=240, may_die=False, group=True):
     return [results[rank] for rank in range(count)]
 
 
+def _is_skipped(item):
+    return any(mark.args[0] for mark in item.iter_markers("skipif"))
+
+
 class Ranks:
     """Turns each function `test(rank, folder)` into a test that runs on `count` ranks.
 
@@ -103,7 +110,7 @@ class Ranks:
 
         def test(request):
             if fn not in self.errors:
-                chosen = {item.name for item in request.session.items}
+                chosen = {item.name for item in request.session.items if not _is_skipped(item)}
                 later = self.tests[self.tests.index(fn) :]
                 self._run([f for f in later if f.__name__ in chosen and f not in self.errors])
             if self.errors[fn]:

@@ -91,7 +91,7 @@ def array_of(dtype, shape, seed, as_tensor):
     numpy_dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
     size, top = prod(shape) * numpy_dtype.itemsize, 2 if dtype == "bool" else 256
     raw = np.random.default_rng(seed).integers(0, top, size, np.uint8)
-    if not as_tensor:
+    if not as_tensor or not hasattr(torch, dtype):  # torch 2.6 has no float8_e8m0fnu
         return raw.view(numpy_dtype).reshape(shape)
     if not size:
         return torch.empty(shape, dtype=getattr(torch, dtype))

@@ -12,7 +12,9 @@ import statetree as st
 
 def job(rank, count, device, folder):
     from statetree.bridges import fsdp2
+    from statetree.bridges.pytorch.versions import enable_fsdp2_on_cpu
 
+    enable_fsdp2_on_cpu()
     if device == "cuda":
         torch.cuda.set_device(rank)
     backend = {"cpu": "gloo", "cuda": "nccl"}[device]

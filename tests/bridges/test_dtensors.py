@@ -15,6 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import statetree as st
 from tests.bridges.wrapped import Job, Net, assert_same_bits, at, fully_shard, mesh
 from tests.ranks import Ranks, on_ranks
+from tests.versions import needs, torch_from
 
 four = Ranks(4)
 
@@ -24,12 +25,15 @@ def counting(*shape):
 
 
 def spread(values, over, *placements):
-    return distribute_tensor(values.clone(), over, placements, src_data_rank=None)
+    options = {"src_data_rank": None} if torch_from("2.7") else {}
+    return distribute_tensor(values.clone(), over, placements, **options)
 
 
 @four
 def test_every_placement_is_saved_whole_and_restores_under_every_other(rank, folder):
     grid, values = mesh(dp=2, tp=2), {"uneven": counting(7, 5), "even": counting(8, 4)}
+    if not torch_from("2.8"):  # strided shards must be even there
+        del values["uneven"]
     layouts = [
         *itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2),
         (_StridedShard(0, split_factor=2), Shard(0)),
@@ -257,16 +261,23 @@ def test_state_that_belongs_to_a_shard_resumes_and_is_refused_under_another_shar
 
 
 @four
-def test_dtensors_that_views_and_pending_collectives_give_are_saved_whole(rank, folder):
+def test_dtensors_that_transposes_and_pending_collectives_give_are_saved_whole(rank, folder):
     values = counting(2, 8, 6)
-    x, y = (
-        spread(values, mesh(dp=2, tp=2), Shard(0), Shard(1)),
-        spread(values, mesh(dp=4), Shard(1)),
-    )
+    x = spread(values, mesh(dp=2, tp=2), Shard(0), Shard(1))
     pending = x.redistribute(placements=[Replicate()] * 2, async_op=True)
-    st.save([x.view(16, 6), y.view(16, 6), x.transpose(0, 2), pending], folder / "c")
-    expected = [values.view(16, 6), values.view(16, 6), values.transpose(0, 2), values]
-    assert list(map(torch.equal, st.load(folder / "c"), expected)) == [True] * 4
+    st.save([x.transpose(0, 2), pending], folder / "c")
+    expected = [values.transpose(0, 2), values]
+    assert list(map(torch.equal, st.load(folder / "c"), expected)) == [True] * 2
+
+
+@needs(torch_from("2.13"), "DTensor views that merge a sharded axis into the one before it")
+@four
+def test_dtensors_that_views_give_are_saved_whole(rank, folder):
+    values = counting(2, 8, 6)
+    x = spread(values, mesh(dp=2, tp=2), Shard(0), Shard(1))
+    y = spread(values, mesh(dp=4), Shard(1))
+    st.save([x.view(16, 6), y.view(16, 6)], folder / "c")
+    assert [torch.equal(found, values.view(16, 6)) for found in st.load(folder / "c")] == [True] * 2
 
 
 def test_uneven_and_empty_shards_read_back_at_any_rank_count(tmp_path):

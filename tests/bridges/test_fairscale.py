@@ -13,8 +13,10 @@ from statetree.bridges import fsdp1, plain
 from tests.bridges import flat_runs as runs
 from tests.bridges.flat_runs import Net, assert_same, batch, job, local_dicts, train
 from tests.ranks import on_ranks
+from tests.versions import needs, torch_from
 
 pytest.importorskip("fairscale", reason="fairscale is not installed")
+trains = needs(torch_from("2.8"), "gloo's reduce_scatter, for fairscale on a CPU (torch 2.8)")
 
 
 def fairscale(model, nested=True, **options):
@@ -43,6 +45,7 @@ def fairscale(model, nested=True, **options):
     return model
 
 
+@trains
 def test_it_resumes_bit_for_bit_and_its_checkpoint_serves_a_bare_model(tmp_path):
     def run(rank):
         for i, options in enumerate([{}, {"nested": False}, {"flatten_parameters": False}]):
@@ -59,6 +62,7 @@ def test_it_resumes_bit_for_bit_and_its_checkpoint_serves_a_bare_model(tmp_path)
     on_ranks(3, run)
 
 
+@trains
 def test_its_gathered_optimizer_dict_is_named_from_a_bare_or_a_wrapped_model(tmp_path):
     def run(rank):
         for nested in (True, False):

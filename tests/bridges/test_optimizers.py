@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from tests.training import (
     trained,
 )
 from tests.trees import assert_same
+from tests.versions import torch_from
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -42,7 +44,7 @@ def with_optimizer(kind, **options):
         if kind is optim.SparseAdam or options.get("sparse"):
             model = nn.Embedding(9, 4, sparse=True)
         else:
-            bias = kind is not optim.Muon  # it takes only matrices
+            bias = kind.__name__ != "Muon"  # it takes only matrices
             model = nn.Sequential(nn.Linear(4, 4, bias), nn.Tanh(), nn.Linear(4, 4, bias))
         given = {key: copy.deepcopy(value) for key, value in options.items() if key != "sparse"}
         return {"model": model, "optim": kind(model.parameters(), **{"lr": 0.01, **given})}
@@ -295,6 +297,9 @@ SCHEDULERS = {
 @pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_the_same_learning_rates_follow_wherever_the_scheduler_stands(name, first, path):
+    if not torch_from("2.9"):  # its SequentialLR sets off this warning by itself
+        warnings.filterwarnings("ignore", "The epoch parameter in")
+
     def make():
         state = adam(mlp()) if first else with_optimizer(optim.Adam, lr=torch.tensor(0.01))()
         scheduler = {"sched": SCHEDULERS[name](state["optim"])}

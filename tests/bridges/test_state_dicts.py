@@ -98,7 +98,8 @@ def over_tensor_parallelism(model):
 
 FORMS = [
     Plain(),
-    Plain(nn.parallel.DistributedDataParallel),
+    # Without the flag DDP regroups gradients after its first step, and adds in another order.
+    Plain(partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)),
     *(Fsdp1(kind, orig=orig) for kind in ("full", "sharded", "local") for orig in (False, True)),
     Fsdp1("sharded", mesh=(3,)),
     Fsdp2("full"),

@@ -97,6 +97,8 @@ def test_a_model_that_torchao_quantized_resumes_beside_its_trained_head(path):
 
     tree, fresh = build(0), build(1)
     weight = fresh["model"][0].weight
+    if type(weight).__name__ == "AffineQuantizedTensor":
+        pytest.skip("needs torchao's Int8Tensor: AffineQuantizedTensor holds unregistered classes")
     step(tree)
     st.save(tree, path)
     st.restore(fresh, path)

@@ -15,7 +15,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-WORDS, WIDTH, HIDDEN, BATCH = 13, 6, 7, 12  # few of these divide by a rank count
+from tests.versions import torch_from
+
+WORDS, WIDTH, BATCH = 13, 6, 12  # few of these sizes divide by a rank count
+HIDDEN = 7 if torch_from("2.8") else 8  # before, FSDP2 over tensor parallelism needs even shards
 
 
 class Block(nn.Module):

@@ -18,6 +18,7 @@ from statetree.checkpoint.call import Call
 from statetree.store.local import LocalFolder
 from tests.bridges.wrapped import Job, assert_same_bits, gathered, mesh
 from tests.ranks import Ranks, on_ranks
+from tests.versions import torch_from
 
 two, four = Ranks(2), Ranks(4)
 
@@ -187,7 +188,10 @@ def train(tree, steps, pipelined):
     rank = dist.get_rank()
     if pipelined:
         one = PipelineStage(tree["model"], rank, 2, torch.device("cpu"))
-        schedule = ScheduleGPipe(one, 2, loss)
+        if torch_from("2.9") and not torch_from("2.10"):
+            one._get_init_p2p_neighbors_ops = list  # gloo aborts: it sends 8 bytes and receives 4
+        share = 1 if torch_from("2.7") else 0.5  # 2.6 sums the gradients of the microbatches
+        schedule = ScheduleGPipe(one, 2, lambda y, target: loss(y, target) * share)
     for step in steps:
         x = torch.randn(4, 3, generator=torch.Generator().manual_seed(step))
         if not pipelined:

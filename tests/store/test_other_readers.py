@@ -56,13 +56,12 @@ def test_saving_an_open_checkpoint_turns_pieces_into_global_arrays(saved, tmp_pa
     assert bits(by_zarr(tmp_path / "again/arrays/flat")) == bits(whole(0)["flat"])
 
 
-def test_tensorstore_reads_every_dtype(path):
-    dtypes = [*map(np.dtype, NUMPY_DTYPES), *(np.dtype(getattr(ml_dtypes, n)) for n in ML_DTYPES)]
-    tree = {dtype.name: np.arange(1, 7).reshape(2, 3).astype(dtype) for dtype in dtypes}
-    st.save(tree, path, layout="directory")
-    for name, array in tree.items():
-        assert by_tensorstore(path / "arrays" / name).tobytes() == array.tobytes()
-        assert name in ML_DTYPES or bits(by_zarr(path / "arrays" / name)) == bits(array)
+@pytest.mark.parametrize("name", [*(np.dtype(d).name for d in NUMPY_DTYPES), *ML_DTYPES])
+def test_tensorstore_reads_every_dtype(name, path):
+    array = np.arange(1, 7).reshape(2, 3).astype(getattr(ml_dtypes, name, name))
+    st.save({name: array}, path, layout="directory")
+    assert by_tensorstore(path / "arrays" / name).tobytes() == array.tobytes()
+    assert name in ML_DTYPES or bits(by_zarr(path / "arrays" / name)) == bits(array)
 
 
 def test_a_packed_object_is_byte_for_byte_a_zarr_shard(originals, saved):

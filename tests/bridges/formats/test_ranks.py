@@ -1,5 +1,6 @@
 """What several ranks saved: DCP folders, and files written one a rank."""
 
+import inspect
 import warnings
 
 import pytest
@@ -12,12 +13,15 @@ from torch.distributed.fsdp import StateDictType, fully_shard
 
 import statetree as st
 from tests.ranks import on_ranks
+from tests.versions import needs
 
 from .models import adam, assert_same, build, train, truth
 
 RANKS = 3
 FILES = ["sharded", "sharded-orig", "local", "local-orig", "raw", "raw-orig", "dtensors"]
 FOLDERS = ["dcp-fsdp1", "dcp-fsdp1-orig", "dcp-fsdp2", "dcp-flat", "dcp-alone", "dcp-positions"]
+SAVES_ALONE = "use_collectives" in inspect.signature(dcp.save).parameters
+ALONE = pytest.param("dcp-alone", marks=needs(SAVES_ALONE, "DCP's use_collectives= (torch 2.9)"))
 
 
 def fsdp1(model, orig=False):
@@ -68,7 +72,8 @@ def save_all(rank, folder):
     train(model, optimizer := adam(model))
     save("dtensors", model.state_dict(), optimizer.state_dict())
     save_dcp("dcp-fsdp2", *get_state_dict(model, optimizer))
-    save_dcp("dcp-alone", *get_state_dict(model, optimizer), use_collectives=False)
+    if SAVES_ALONE:
+        save_dcp("dcp-alone", *get_state_dict(model, optimizer), use_collectives=False)
     save_dcp("dcp-positions", model.state_dict(), optimizer.state_dict())
     flat = StateDictOptions(flatten_optimizer_state_dict=True)
     save_dcp("dcp-flat", *get_state_dict(model, optimizer, options=flat))
@@ -88,7 +93,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", FILES + FOLDERS)
+@pytest.mark.parametrize("name", [ALONE if n == "dcp-alone" else n for n in FILES + FOLDERS])
 def test_it_restores_into_a_plain_model_with_no_process_group(saved, name):
     source, expected = saved
     model = build(1)
@@ -102,7 +107,7 @@ def test_it_restores_into_a_plain_model_with_no_process_group(saved, name):
 
 def test_all_of_them_restore_under_fsdp_at_another_rank_count(saved):
     source, expected = saved
-    sources = [source(name) for name in FILES + FOLDERS]
+    sources = [source(name) for name in FILES + FOLDERS if SAVES_ALONE or name != "dcp-alone"]
 
     def restore(rank):
         warnings.simplefilter("ignore")
@@ -118,7 +123,7 @@ def test_all_of_them_restore_under_fsdp_at_another_rank_count(saved):
         assert_close(found, expected)
 
 
-@pytest.mark.parametrize("name", ["dtensors", "dcp-fsdp2", "dcp-alone"])
+@pytest.mark.parametrize("name", ["dtensors", "dcp-fsdp2", ALONE])
 def test_the_arrays_are_the_saved_ones_bit_for_bit(saved, name):
     source, expected = saved
     assert_same(st.load(source(name))["model"], expected["model"])

@@ -215,8 +215,11 @@ def test_verify_finds_any_flipped_bit_that_changes_the_tree(path):
 
 
 def test_a_file_saved_without_checksums_opens(path):
-    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+    torch.serialization.set_crc32_options(False)
+    try:
         torch.save({"w": torch.ones(2)}, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
     st.verify(path)
     assert st.load(path)["w"].tolist() == [1, 1]
 

@@ -200,7 +200,7 @@ def test_what_jax_cannot_store_or_hold_is_refused(launch):
             st.save({"w": gone}, "ckpt")
         with pytest.raises((TypeError, ValueError), match="w"):
             st.save({"w": jax.ShapeDtypeStruct((3,), "float32")}, "ckpt")
-        with jax.enable_x64(True):
+        with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
             st.save({"w": jnp.full(3, 1 << 40, "int64")}, "ckpt")
             assert st.load("ckpt")["w"].tolist() == [1 << 40] * 3
         with pytest.raises(st.StateTreeError, match="jax_enable_x64"):

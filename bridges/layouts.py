@@ -15,8 +15,6 @@ from statetree.extend import Array, BoxSharding, Mesh, NamedSharding, P, Shape, 
 if TYPE_CHECKING:
     from torch.distributed.tensor import Placement
 
-from . import versions
-
 # A placement as plain data: None for a replica, else the axis and the factor of a strided shard.
 Split = tuple[int, int] | None
 
@@ -24,10 +22,21 @@ FLAT_PARAM = "_flat_param"  # what FSDP1 calls a flat parameter, in a local stat
 LOW_BIT_CLASSES = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}  # torchao's
 
 
-def sharding_of(mesh: Mesh, placements: Sequence["Placement"], shape: Shape) -> Sharding:
-    """A DTensor's placements as a named sharding wherever there is one, else as explicit boxes."""
+def sharding_of(
+    mesh: Mesh, placements: Sequence["Placement"], shape: Shape, cuts_once: bool
+) -> Sharding:
+    """A DTensor's placements as a named sharding wherever there is one, else as explicit boxes.
+
+    `cuts_once` says that the installed torch makes all pieces of a strided shard in one cut.
+    """
     splits = [_split(placement, len(shape)) for placement in placements]
-    return named_sharding(mesh, splits, len(shape)) or _strided(mesh, splits, shape)
+    if named := named_sharding(mesh, splits, len(shape)):
+        return named
+    boxes = {}
+    for rank in mesh.ranks.ravel().tolist():
+        sides = product(*_runs(mesh, splits, shape, rank, cuts_once))
+        boxes[rank] = [tuple(zip(*box, strict=True)) for box in sides]
+    return BoxSharding(boxes)
 
 
 def _split(placement: "Placement", ndim: int) -> Split:
@@ -56,16 +65,8 @@ def named_sharding(mesh: Mesh, splits: Sequence[Split], ndim: int) -> Sharding |
     return NamedSharding(mesh, P(*order))
 
 
-def _strided(mesh: Mesh, splits: Sequence[Split], shape: Shape) -> Sharding:
-    boxes = {}
-    for rank in mesh.ranks.ravel().tolist():
-        sides = product(*_runs(mesh, splits, shape, rank))
-        boxes[rank] = [tuple(zip(*box, strict=True)) for box in sides]
-    return BoxSharding(boxes)
-
-
 def _runs(
-    mesh: Mesh, splits: Sequence[Split], shape: Shape, rank: int
+    mesh: Mesh, splits: Sequence[Split], shape: Shape, rank: int, cuts_once: bool
 ) -> list[list[tuple[int, int]]]:
     """On each axis, the `(start, length)` runs that make up a rank's local tensor, in its order."""
 
@@ -78,7 +79,7 @@ def _runs(
         if split is not None:
             axis, factor = split
             whole, count, at = held[axis], mesh.shape[name], place[name]
-            if versions.CUTS_STRIDED_SHARDS_ONCE:
+            if cuts_once:
                 mine = [chunk(whole, factor * count, i * count + at) for i in range(factor)]
             else:
                 mine = [chunk(chunk(whole, factor, i), count, at) for i in range(factor)]

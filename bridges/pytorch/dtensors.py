@@ -14,6 +14,7 @@ from statetree.extend import Box, DType, Mesh, Part, Shape, Spec
 from ..layouts import sharding_of
 from .meta import default_device, shard_device
 from .tensors import ORDINARY, TENSOR, TensorKind, swap_in, torch_dtype
+from .versions import CUTS_STRIDED_SHARDS_ONCE
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -72,12 +73,14 @@ def mesh_of(device_mesh: "DeviceMesh") -> Mesh:
 
 @lru_cache(maxsize=1024)
 def _spec(mesh: Mesh, placements: tuple[Any, ...], shape: Shape, dtype: DType) -> Spec:
-    return Spec(shape, dtype, sharding_of(mesh, placements, tuple(shape)))
+    return Spec(shape, dtype, sharding_of(mesh, placements, tuple(shape), CUTS_STRIDED_SHARDS_ONCE))
 
 
 @lru_cache(maxsize=1024)
 def _regions(mesh: Mesh, placements: tuple[Any, ...], shape: Shape, rank: int) -> list[Box]:
-    return sharding_of(mesh, placements, tuple(shape)).regions(tuple(shape), rank)
+    return sharding_of(mesh, placements, tuple(shape), CUTS_STRIDED_SHARDS_ONCE).regions(
+        tuple(shape), rank
+    )
 
 
 def _side_by_side(regions: Sequence[Box], local: torch.Tensor) -> list[Part]:

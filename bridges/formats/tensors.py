@@ -130,7 +130,10 @@ def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
         raise Unreadable("DTensor", "its placement is _StridedShard")
     (rank,) = mesh.at(dict(zip(axes, place, strict=True)))
     piece = sharding.regions(spec.shape, rank)[0], read.array(fields["_local_tensor"])
-    return Pieces(spec, [piece], (saved["_rank"], prod(sizes)) if "_rank" in saved else None)
+    saver = saved.get("_rank")
+    if saver is None and "_layout" not in saved:  # the tensor of ranks says who stands at `place`
+        saver = int(read.array(saved["mesh"])[tuple(place)])
+    return Pieces(spec, [piece], None if saver is None else (saver, prod(sizes)))
 
 
 def _split(placement: Record) -> Split:

@@ -20,7 +20,7 @@ from statetree.extend import (
     dtype_name,
 )
 
-from . import devices, lowbit, subclasses
+from . import devices, lowbit, subclasses, versions
 from .meta import default_device
 
 # NumPy cannot take these dtypes from torch, so their bits cross as integers.
@@ -32,8 +32,7 @@ _INTEGERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype_name(dtype))
-    return found
+    return versions.dtype_named(dtype_name(dtype))
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:

@@ -28,6 +28,7 @@ def group(tree: Any) -> zarr.Group:
 def _pruned(node: Any) -> Any:
     """The arrays under `node` as nested dicts by folder name, or None if there are none."""
     if isinstance(node, Source):
+        register_dtype(node.spec.dtype)  # now: while it reads, zarr iterates over its registry
         return node
     below = children(node) or {}
     found = zip(names(below), map(_pruned, below.values()), strict=True)
@@ -73,7 +74,6 @@ class _TreeStore(Store):
         if parts == [metadata.FILE]:
             if isinstance(node, dict):
                 return dumps(metadata.group())
-            register_dtype(node.spec.dtype)
             plain = [{"name": "bytes", "configuration": {"endian": "little"}}]
             return dumps(metadata.array(_grid(node), {}) | {"codecs": plain})
         if (box := self._box(node, parts)) is None:

@@ -23,6 +23,7 @@ from tests.training import (
     trained,
 )
 from tests.trees import assert_same
+from tests.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -252,11 +253,17 @@ def test_a_long_list_of_plain_modules_is_not_passed_to_load_state_dict(monkeypat
     assert_same(st.restore(new, old).state_dict(), old.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_lazy_and_scripted_modules_restore(path):
+def test_a_lazy_module_restores(path):
     st.save(old := nn.Linear(3, 2), path)
-    for new in (nn.LazyLinear(2), torch.jit.script(nn.Linear(3, 2))):
-        assert_same(dict(st.restore(new, path).state_dict()), dict(old.state_dict()))
+    assert_same(dict(st.restore(nn.LazyLinear(2), path).state_dict()), dict(old.state_dict()))
+
+
+@needs(hasattr(torch.jit, "script"), "torch.jit.script")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_module_restores(path):
+    st.save(old := nn.Linear(3, 2), path)
+    new = torch.jit.script(nn.Linear(3, 2))
+    assert_same(dict(st.restore(new, path).state_dict()), dict(old.state_dict()))
 
 
 def on_meta(make):

@@ -13,6 +13,7 @@ nav:
   - cli.md
   - recipes.md
   - api.md
+  - versions.md
   - reliability.md
   - performance.md
   - comparison.md

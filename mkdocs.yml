@@ -13,6 +13,8 @@ nav:
   - cli.md
   - recipes.md
   - api.md
+  - versions.md
+  - gpu.md
   - reliability.md
   - performance.md
   - comparison.md

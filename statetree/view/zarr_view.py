@@ -25,6 +25,13 @@ def group(tree: Any) -> zarr.Group:
     return zarr.open_group(_TreeStore(tree), mode="r", zarr_format=3, use_consolidated=False)
 
 
+def _array(_: Path, leaf: Any) -> Source | None:
+    if not isinstance(leaf, Source):
+        return None
+    register_dtype(leaf.spec.dtype)  # now: while it reads, zarr iterates over its registry
+    return leaf
+
+
 def _folder(_: Path, node: Any, below: dict[Hashable, Any]) -> dict[str, Any] | None:
     """The children that hold arrays, by folder name, or None if there are none."""
     found = zip(folder_names(below), below.values(), strict=True)
@@ -44,7 +51,7 @@ class _TreeStore(Store):
 
     def __init__(self, tree: Any) -> None:
         super().__init__(read_only=True)
-        root = fold(tree, lambda _, leaf: leaf if isinstance(leaf, Source) else None, _folder)
+        root = fold(tree, _array, _folder)
         self._root = {"~0": root} if isinstance(root, Source) else root or {}
 
     def __eq__(self, other: object) -> bool:
@@ -70,7 +77,6 @@ class _TreeStore(Store):
         if parts == [ZARR_JSON]:
             if isinstance(node, dict):
                 return dumps(group_json())
-            register_dtype(node.spec.dtype)
             plain = [{"name": "bytes", "configuration": {"endian": "little"}}]
             return dumps(array_json(_grid(node), {}) | {"codecs": plain})
         if (box := self._box(node, parts)) is None:

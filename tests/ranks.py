@@ -29,12 +29,25 @@ class Died:
 
 
 def free_port():
+    """For a program that must be told its port beforehand. Another may take it in between."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def _main(rank, count, port, environ, work, pipe):
+def _connect(rank, count, ports, wait):
+    """Rank 0's store chooses its own port, and the others learn it from the queue `ports`."""
+    from torch.distributed import TCPStore
+
+    if rank:
+        return TCPStore("127.0.0.1", ports.get(), count, False, wait)
+    store = TCPStore("127.0.0.1", 0, count, True, wait, wait_for_workers=False)
+    for _ in range(1, count):
+        ports.put(store.port)
+    return store
+
+
+def _main(rank, count, ports, environ, work, pipe):
     os.environ.clear()
     os.environ.update(environ)
     import torch
@@ -43,12 +56,12 @@ def _main(rank, count, port, environ, work, pipe):
     torch.set_num_threads(1)
     try:
         fn, args = cloudpickle.loads(work)
-        if port:
+        if ports:
             from statetree.bridges.pytorch.versions import enable_fsdp2_on_cpu
 
             enable_fsdp2_on_cpu()
             wait = timedelta(seconds=120)
-            store = dist.TCPStore("127.0.0.1", port, count, rank == 0, wait)
+            store = _connect(rank, count, ports, wait)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=wait)
         pipe.send_bytes(cloudpickle.dumps((True, fn(rank, *args))))
     except BaseException:
@@ -61,13 +74,13 @@ def on_ranks(count, fn, *args, timeout=240, may_die=False, group=True):
 
     With `group=False` the processes get no process group.
     """
-    port, work = group and free_port(), cloudpickle.dumps((fn, args))
+    ports, work = group and _context.SimpleQueue(), cloudpickle.dumps((fn, args))
     ranks, results, deadline = {}, {}, time.monotonic() + timeout
     try:
         for rank in range(count):
             ours, theirs = _context.Pipe()
             process = _context.Process(
-                target=_main, args=(rank, count, port, dict(os.environ), work, theirs)
+                target=_main, args=(rank, count, ports, dict(os.environ), work, theirs)
             )
             process.start()
             theirs.close()

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..sharding.box import Box, Shape, blocks
+from ..sharding.spec import Spec
 from .jobs import BLOCK, Job, run_jobs
-from .source import Array, Source
+from .source import CHUNK, Array, Source
 
-_GAP = 1 << 20  # bytes worth reading through, rather than skipping with a second read
+_GAP = CHUNK - 1  # bytes worth reading through, rather than skipping with a second read
 LARGE = 256 << 20  # from this size on, a source is probed before memory is set aside for it
 
 Picks = range | Array  # rising indices on one axis
@@ -38,9 +39,8 @@ def gather(source: Source, picks: list[Picks]) -> Array:
 
 
 def _jobs(source: Source, picks: list[Picks], values: Array) -> Iterator[Job]:
-    shape, itemsize = source.spec.shape, values.itemsize
-    strides = [prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
-    for spans in product(*map(_clusters, picks, strides)):
+    itemsize = values.itemsize
+    for spans in product(*map(clusters, picks, strides(source.spec))):
         near = [axis[span] for axis, span in zip(picks, spans, strict=True)]
         box = Box(tuple(int(p[0]) for p in near), tuple(int(p[-1] - p[0]) + 1 for p in near))
         place: Any = (*spans, ...)
@@ -65,10 +65,19 @@ def _sift(source: Source, block: Box, picks: list[Picks], into: Array) -> None:
         into[tuple(spans)] = source.take(block)[np.ix_(*inside)]
 
 
-def _clusters(picks: Picks, stride: int) -> list[slice]:
+def strides(spec: Spec) -> list[int]:
+    return [prod(spec.shape[axis + 1 :]) * spec.dtype.itemsize for axis in range(len(spec.shape))]
+
+
+def is_far(gap: int) -> bool:
+    """Whether to skip `gap` bytes with a second read, rather than read through them."""
+    return gap > _GAP
+
+
+def clusters(picks: Picks, stride: int) -> list[slice]:
     """Cut `picks` wherever the next one is too far off to read through to it."""
     if isinstance(picks, range):
-        far = (picks.step - 1) * stride > _GAP
+        far = is_far((abs(picks.step) - 1) * stride)
         cuts = list(range(1, len(picks))) if far else []
     else:
         cuts = (np.flatnonzero(np.diff(picks) - 1 > _GAP // stride) + 1).tolist()

@@ -100,6 +100,12 @@ def run_jobs(jobs: Iterable[Job], memory: int = MEMORY, watch: Watch | None = No
             raise
 
 
+def memory_limit() -> int:
+    """The limit of the call whose job this thread is making or running."""
+    pool: _Pool | None = getattr(_inside, "pool", None)
+    return pool.memory if pool else MEMORY
+
+
 def require_wanted() -> None:
     """A job calls this before it changes a target, since it may have been stuck past its call."""
     if (pool := getattr(_inside, "pool", None)) and pool.error:

@@ -1,49 +1,50 @@
-"""Lazy leaves: sources that a person can use as they would a NumPy array, and edits of them.
+"""Lazy leaves: sources that a person can use as they would a NumPy array.
 
-Indexing and arithmetic give NumPy values. Inside the tree functions they give further lazy leaves
-instead, which compute just the boxes that are read from them: that is what makes surgery lazy.
+Indexing, arithmetic and NumPy's functions give NumPy values. Inside the tree functions, those in
+`edits.py` give further lazy leaves instead, which compute just the boxes that are read from them.
 """
 
-import operator
-import threading
 import uuid
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import late
-from ..errors import StateTreeError
 from ..sharding.box import Box, Shape
-from ..sharding.spec import DType, Spec, as_dtype
-from . import indexing
-from .jobs import BLOCK
-from .source import Array, Source, copy, overflowed
+from ..sharding.spec import DType, Immutable, Spec, as_dtype
+from . import edits, indexing
+from .jobs import BLOCK, Job
+from .kinds import kind_named
+from .source import Array, Source, copy, row_chunk, widened
 
 if TYPE_CHECKING:
     from .coding import CodedPiece
 
-LARGE = indexing.LARGE
-KEPT = 64 << 20  # bytes of computed leaves that one call of a tree function holds on to
+T = TypeVar("T")
 
-_Fingerprint = tuple[Shape, DType, int]
+_deferring: "ContextVar[Deferring | None]" = ContextVar("deferring", default=None)
 
-_deferring = ContextVar("deferring", default=False)
-
-# NumPy's methods that a lazy leaf offers too. They read the whole array.
+# NumPy's methods that a lazy leaf offers too. Unless they are edits, they read the whole array.
 _METHODS = frozenset(
-    "all any argmax argmin clip flatten max mean min ravel reshape round squeeze std sum tobytes "
-    "tolist transpose var view".split()
+    "all any argmax argmin clip cumprod cumsum dot flatten max mean min prod ravel reshape round "
+    "squeeze std sum swapaxes tobytes tolist trace transpose var view".split()
 )
+# The functions and methods that accumulate, beside their "nan" forms and all of `np.linalg`.
+_SUMS = frozenset(
+    "average bincount convolve corrcoef correlate cov cumprod cumsum cumulative_prod "
+    "cumulative_sum dot einsum histogram histogram2d histogram_bin_edges histogramdd inner mean "
+    "median percentile prod ptp quantile std sum tensordot trace trapezoid trapz var vdot".split()
+)
+_EXACT = np.maximum, np.minimum, np.fmax, np.fmin  # ufuncs whose reductions pick an element
 
 
-class LazyArray(Source, NDArrayOperatorsMixin):
+class LazyArray(Source, Immutable, NDArrayOperatorsMixin):
     """An array of an opened checkpoint. It is read only when indexed, and only in that part.
 
     Any NumPy index works, and gives NumPy values. `shape`, `dtype` and `spec` read nothing. The
@@ -79,12 +80,31 @@ class LazyArray(Source, NDArrayOperatorsMixin):
     def nbytes(self) -> int:
         return self.spec.nbytes
 
+    @property
+    def chunks(self) -> Shape | None:
+        """The shape of the parts that are cheapest to read: of a stored array, its chunks."""
+        return row_chunk(self.spec)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
     def astype(self, dtype: Any) -> "LazyArray":
         """A lazy leaf of these values in `dtype`: a name, or a NumPy, torch or JAX dtype."""
-        dtype = as_dtype(dtype)
-        return self if dtype == self.dtype else _Elementwise(partial(_cast, dtype), [self])
+        if (dtype := as_dtype(dtype)) == self.dtype:
+            return self
+        return EditedArray(edits.cast(_source_of(self), dtype), self.kind)
 
     to = astype  # so that one function maps over tensors and lazy leaves alike
+
+    def to_torch(self, index: Any = ...) -> Any:
+        """`leaf[index]` as a tensor on the CPU, in the leaf's dtype: bfloat16 and float8 too."""
+        if (kind := kind_named("torch")) is None:
+            raise ImportError("to_torch needs PyTorch: pip install 'statetree[torch]'.")
+        values = np.asarray(_read(self, index))
+        tensor = kind.empty(Spec(values.shape, values.dtype))
+        copy(np.asarray(kind.view(tensor)), values)
+        return tensor
 
     def quantized(self) -> "list[CodedPiece]":
         """The pieces stored as low-bit codes, each with its `box`, `codes`, `scales` and `table`.
@@ -101,39 +121,51 @@ class LazyArray(Source, NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         step = max(1, BLOCK * len(self) // max(1, self.nbytes))
         spans = (slice(at, at + step) for at in range(0, len(self), step))
-        return (row for span in spans for row in indexing.read(self, span))
+        return (row for span in spans for row in _read(self, span))
 
     def __getitem__(self, key: Any) -> Any:
-        if _deferring.get() and _is_slicing(key) and (part := _Sliced(self, key)).ndim:
-            return part
-        return indexing.read(self, key)
+        part = _edited(edits.getitem, [self], key) if _is_slicing(key) else None
+        return _read(self, key) if part is None or not part.ndim else part
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("A lazy array cannot be had without reading it into a copy.")
-        return np.asarray(indexing.read(self, ...), dtype)
+        return np.asarray(_read(self, ...), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         written = operands[:1] if method == "at" else options.get("out", ())
         if any(isinstance(array, LazyArray) for array in written):
             raise TypeError("A lazy array is read-only; np.asarray(leaf) gives a copy to change.")
-        is_elementwise = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
-        if is_elementwise and options.keys() <= {"dtype"} and _can_defer(operands):
-            return _Elementwise(partial(ufunc, **options), operands)
-        options = dict(zip(options, _loaded(options.values()), strict=True))
-        return getattr(ufunc, method)(*_loaded(operands), **options)
+        edit: Callable[..., Source] | None = None
+        if method == "__call__" and not any(isinstance(x, list | tuple) for x in operands):
+            if ufunc is np.matmul and not options:
+                edit = edits.matmul
+            elif ufunc.nout == 1 and not ufunc.signature and options.keys() <= {"dtype"}:
+                edit = partial(edits.elementwise, ufunc)
+        if (result := _edited(edit, operands, **options)) is not None:
+            return result
+        sums = method in ("reduce", "accumulate", "reduceat") and ufunc not in _EXACT
+        return _call(getattr(ufunc, method), operands, options, sums)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        if function is np.concatenate and options.keys() <= {"axis"} and len(args) < 3:
-            axis = args[1] if len(args) > 1 else options.get("axis", 0)
-            if axis is not None and isinstance(args[0], list | tuple) and _can_defer(args[0]):
-                return _Joined(args[0], axis)
-        return np.empty(0).__array_function__(function, (np.ndarray,), args, options)
+        edit, count = edits.FUNCTIONS.get(function, (None, 0))
+        if (result := _edited(edit, args[:count], *args[count:], **options)) is not None:
+            return result
+        numpys = partial(np.empty(0).__array_function__, function, (np.ndarray,))
+        if function.__name__.removeprefix("nan") in _SUMS or "linalg" in function.__module__:
+            return _call(lambda *args, **options: numpys(args, options), args, options, True)
+        return numpys(args, options)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _METHODS:
             raise AttributeError(f"A lazy array has no {name!r}; np.asarray(leaf) reads it.")
-        return lambda *args, **options: getattr(np.asarray(self), name)(*args, **options)
+
+        def method(*args: Any, **options: Any) -> Any:
+            if (result := _edited(edits.METHODS.get(name), [self], *args, **options)) is not None:
+                return result
+            return _call(getattr(np.ndarray, name), (self, *args), options, name in _SUMS)
+
+        return method
 
     def item(self) -> Any:
         if self.size != 1:
@@ -151,10 +183,6 @@ class LazyArray(Source, NDArrayOperatorsMixin):
 
     def __dask_tokenize__(self) -> str:
         return uuid.uuid4().hex  # dask would otherwise pickle the whole checkpoint for a name
-
-    def _mapper_(self) -> "_Mapper":
-        """How the tree functions call a function on lazy leaves."""
-        return _Mapper()
 
     def __repr__(self) -> str:
         return f"<lazy {self.spec}>"
@@ -178,158 +206,124 @@ class InlineArray(LazyArray):
         return f"<lazy {self.spec}{'' if self.shape else f' {self.values}'}>"
 
 
-class _Elementwise(LazyArray):
-    """`function` of operands that broadcast against each other."""
+class Constant(InlineArray):
+    """A NumPy array that is part of an edit."""
 
-    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
-        self._function = function
-        self._operands = [_inline(x) if isinstance(x, np.ndarray) else x for x in operands]
-        arrays = [x for x in self._operands if isinstance(x, LazyArray)]
-        empty = [np.empty(0, x.dtype) if isinstance(x, LazyArray) else x for x in self._operands]
-        self.spec = Spec(np.broadcast_shapes(*(x.shape for x in arrays)), function(*empty).dtype)
-        self.kind = _kind(operands)
+    @property
+    def chunks(self) -> None:
+        return None  # any box is as quick as another
 
-    def read(self, box: Box, into: Array) -> None:
-        def part(x: LazyArray) -> Array:
-            lead = self.ndim - x.ndim
-            sides = zip(x.shape, box.offset[lead:], box.shape[lead:], strict=True)
-            spans = [(0, 1) if length == 1 else (at, n) for length, at, n in sides]
-            return x.take(Box(tuple(at for at, _ in spans), tuple(n for _, n in spans)))
-
-        # NumPy 1 promotes a 0-d array by its value, and might compute in too narrow a dtype.
-        operands = [
-            np.atleast_1d(part(x)) if isinstance(x, LazyArray) else x for x in self._operands
-        ]
-        copy(into, np.asarray(self._function(*operands)).reshape(box.shape))
+    def take(self, region: Box, flat: bool = False) -> Array:
+        return self.values[region.index(Box.whole(self.shape))]
 
 
-class _Sliced(LazyArray):
-    """`source[key]`, for a key of integers, slices, `...` and None."""
+class EditedArray(LazyArray):
+    """The lazy leaf that one of `edits.py`'s functions gives."""
 
-    def __init__(self, source: LazyArray, key: Any) -> None:
-        self._source, self.kind = source, source.kind
-        self._picks, rest = indexing.split(key, source.shape)
-        empty = np.broadcast_to(np.empty((), []), tuple(map(len, self._picks)))
-        self.spec = Spec(np.shape(empty[rest]), source.dtype)
-        free = [slice(None)] * (source.ndim - sum(isinstance(i, int | slice) for i in rest))
-        at = rest.index(...) if ... in rest else len(rest)
-        self._items = [*rest[:at], *free, *rest[at + 1 :]]
+    def __init__(self, source: Source, kind: str) -> None:
+        self.source, self.kind = source, kind
+        self.spec = Spec(source.spec.shape, source.spec.dtype)
+
+    @property
+    def chunks(self) -> Shape | None:
+        return self.source.chunks
+
+    @property
+    def threads(self) -> int:
+        return self.source.threads
 
     def read(self, box: Box, into: Array) -> None:
-        spans, axes = map(slice, box.offset, box.stop), iter(self._picks)
-        picks = []
-        for item in self._items:
-            if isinstance(item, slice):
-                picks.append(next(axes)[item][next(spans)][item])
-            elif item is None:
-                next(spans)
-            else:
-                picks.append(next(axes))
-        copy(into, indexing.gather(self._source, picks)[tuple(self._items)])
+        self.source.read(box, into)
+
+    def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterable[Job]:
+        return self.source.jobs(region, into, flat)
+
+    def take(self, region: Box, flat: bool = False) -> Array:
+        return self.source.take(region, flat)
+
+    def probe(self) -> None:
+        self.source.probe()
 
 
-class _Joined(LazyArray):
-    """`np.concatenate(parts, axis)`."""
-
-    def __init__(self, parts: Sequence[Any], axis: int) -> None:
-        arrays = [x if isinstance(x, LazyArray) else _inline(x) for x in parts]
-        ndim = arrays[0].ndim
-        if not -ndim <= axis < ndim:
-            raise np.exceptions.AxisError(axis, ndim)
-        axis = operator.index(axis) % ndim
-        # NumPy itself judges the shapes and finds the dtype, on arrays that take no memory.
-        empty = [
-            np.empty([0 if a == axis else n for a, n in enumerate(x.shape)], x.dtype)
-            for x in arrays
-        ]
-        joined = np.concatenate(empty, axis)
-        offset, self._parts = [0] * joined.ndim, []
-        for array in arrays:
-            self._parts.append((Box(tuple(offset), array.shape), array))
-            offset[axis] += array.shape[axis]
-        self.spec = Spec(tuple(map(max, offset, joined.shape)), joined.dtype)
-        self.kind = _kind(parts)
-
-    def read(self, box: Box, into: Array) -> None:
-        for place, array in self._parts:
-            if both := box.intersect(place):
-                values = array.take(both.within(place))
-                copy(into[both.index(box)], _cast(self.dtype, values))
-
-
-class _Recomputed(LazyArray):
-    """A result that was let go of, to bound memory, and is computed again when it is read."""
-
-    def __init__(self, values: Array, kind: str, again: Callable[[], Array]) -> None:
-        self.spec, self.kind, self._again = Spec(values.shape, values.dtype), kind, again
-
-    def read(self, box: Box, into: Array) -> None:
-        copy(into, self._again()[box.index(Box.whole(self.shape))])
-
-
-class _Mapper:
-    """Applies a function to lazy leaves, for one call of a tree function.
-
-    A function that reads its leaves gives NumPy arrays. The first `KEPT` bytes of those are held,
-    and the others computed again when they are read, a leaf at a time.
-    """
+class Deferring:
+    """Runs functions so that their edits of lazy leaves are lazy, and counts their `reads`."""
 
     def __init__(self) -> None:
-        self._kept = 0
-        self._repeats: bool | None = None  # whether the function gives the same values again
-        self._recent: OrderedDict[Callable[[], Array], Array] = OrderedDict()
-        self._computing = threading.RLock()
+        self.reads = 0
+        self._constants: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
 
-    def __call__(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
-        compute = partial(_call_deferring, function, leaves)
-        result = compute()
-        if isinstance(result, np.generic) and all(np.ndim(leaf) == 0 for leaf in leaves):
-            result = np.asarray(result)
-        if type(result) is not np.ndarray or not _is_storable(result):
-            return result
-        if self._kept >= KEPT and result.nbytes > 1024:
-            expected = _fingerprint(result)
-            if self._repeats is None:
-                self._repeats = _fingerprint(compute()) == expected
-            if self._repeats:
-                return _Recomputed(result, _kind(leaves), partial(self._again, compute, expected))
-        self._kept += result.nbytes
-        return _inline(result, _kind(leaves))
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        context = copy_context()
+        context.run(_deferring.set, self)
+        return context.run(function, *arguments)
 
-    def _again(self, compute: Callable[[], Array], expected: _Fingerprint) -> Array:
-        with self._computing:
-            if compute not in self._recent:
-                if len(self._recent) > 1:  # a thread may still be at the end of the last leaf
-                    self._recent.popitem(last=False)
-                values = compute()
-                if _fingerprint(values) != expected:
-                    raise StateTreeError(
-                        "A function that was mapped over lazy leaves gave other values when it was "
-                        "run again. Seed its randomness for each leaf, or map it over load(source)."
-                    )
-                self._recent[compute] = values
-            return self._recent[compute]
+    def operand(self, value: Any) -> Any:
+        """`value` as `edits.py` takes it. An array that many leaves use is copied once."""
+        if isinstance(value, LazyArray):
+            return _source_of(value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.operand, value))
+        if type(value) is np.ndarray and is_storable(value):
+            known = self._constants.get(key := (value.shape, value.dtype, checksum(value)))
+            if known is None or not np.array_equal(_bytes(known.values), _bytes(value)):
+                known = Constant(Spec(value.shape, value.dtype), "numpy", np.array(value))
+            self._constants[key] = known
+            return known
+        if not isinstance(value, np.generic | int | float | complex):
+            raise edits.NotLazy
+        return value
 
 
-def _call_deferring(function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
-    context = copy_context()
-    context.run(_deferring.set, True)
+def lazily(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, in which edits of lazy leaves are lazy, as they are in `tree.map`.
+
+    For example, `lazily(lambda: np.stack([expert.T for expert in experts]))`.
+    """
+    return Deferring().run(function, *arguments)
+
+
+def _edited(
+    edit: Callable[..., Source] | None, arrays: Sequence[Any], *args: Any, **options: Any
+) -> LazyArray | None:
+    """`edit(*arrays, *args, **options)` as a lazy leaf; None if this is to give NumPy values."""
+    if edit is None or (deferring := _deferring.get()) is None or {"out", "casting"} & {*options}:
+        return None
+    leaves = [x for each in arrays for x in (each if isinstance(each, list | tuple) else [each])]
+    if not any(isinstance(x, LazyArray) for x in leaves):
+        return None
     try:
-        return context.run(function, *leaves)
-    except (AttributeError, TypeError):
-        # It needs real arrays: to write to them, say, or to hand them to torch.
-        return function(*_loaded(leaves))
+        source = edit(*map(deferring.operand, arrays), *args, **options)
+    except edits.NotLazy:
+        return None
+    return EditedArray(source, kind_among(leaves))
 
 
-def _can_defer(operands: Sequence[Any]) -> bool:
-    return _deferring.get() and all(
-        isinstance(x, LazyArray | np.generic | int | float | complex)
-        or (type(x) is np.ndarray and _is_storable(x))
-        for x in operands
-    )
+def _source_of(array: LazyArray) -> Source:
+    return array.source if isinstance(array, EditedArray) else array
 
 
-def _is_storable(values: Array) -> bool:
+def _read(array: LazyArray, key: Any) -> Any:
+    if deferring := _deferring.get():
+        deferring.reads += 1
+    return indexing.read(array, key)
+
+
+def _call(function: Any, args: Sequence[Any], options: Mapping[str, Any], sums: bool) -> Any:
+    """`function` of the values. If it `sums`, narrow floats are float32 for it."""
+    named = dict(zip(options, loaded(options.values(), sums), strict=True))
+    return function(*loaded(args, sums), **named)
+
+
+def loaded(operands: Iterable[Any], widen: bool = False) -> list[Any]:
+    def load(x: Any) -> Any:
+        if isinstance(x, LazyArray):
+            return widened(np.asarray(x)) if widen else np.asarray(x)
+        return type(x)(map(load, x)) if widen and type(x) in (list, tuple) else x
+
+    return [load(x) for x in operands]
+
+
+def is_storable(values: Array) -> bool:
     try:
         return bool(as_dtype(values.dtype) == values.dtype)
     except TypeError:
@@ -345,33 +339,18 @@ def _is_slicing(key: Any) -> bool:
     ) and any(item is not ... and item != slice(None) for item in items)
 
 
-def _loaded(operands: Iterable[Any]) -> list[Any]:
-    return [np.asarray(x) if isinstance(x, LazyArray) else x for x in operands]
-
-
-def _kind(operands: Sequence[Any]) -> str:
+def kind_among(operands: Sequence[Any]) -> str:
     return next(x.kind for x in operands if isinstance(x, LazyArray))
 
 
-def _inline(values: Any, kind: str = "numpy") -> InlineArray:
+def inline(values: Array, kind: str) -> InlineArray:
     """A leaf over a copy: the caller may change its array, and a view would hold all its base."""
-    values = np.array(values)
-    return InlineArray(Spec(values.shape, values.dtype), kind, values)
+    return InlineArray(Spec(values.shape, values.dtype), kind, np.array(values))
 
 
-def _cast(dtype: DType, values: Array) -> Array:
-    if values.dtype == dtype:
-        return values
-    result = np.empty(values.shape, dtype)
-    copy(result, values)
-    if "float" in dtype.name and dtype.itemsize < min(4, values.itemsize):
-        if overflowed(result, values):
-            text = f"Values too large for {dtype.name} became infinite or NaN."
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
-    return result
+def checksum(values: Array) -> int:
+    return crc32c(_bytes(values))
 
 
-def _fingerprint(values: Array) -> _Fingerprint:
-    values = np.asarray(values)
-    data: Any = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    return values.shape, values.dtype, crc32c(data)
+def _bytes(values: Array) -> Any:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from math import prod
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sharding.box import Box, Shape, blocks, flat_span, unflatten
-from ..sharding.spec import Spec
+from ..sharding.box import Box, Shape, blocks, cells, flat_span, unflatten
+from ..sharding.spec import Spec, is_float
 from .jobs import BLOCK, THREADS, Job, run_jobs
 
 if TYPE_CHECKING:
     from .coding import CodedPiece
 
 Array = NDArray[Any]
+
+CHUNK = 1 << 19  # bytes: the least that a slice costs, and what two ranks read twice at a new cut
 
 
 class Source:
@@ -86,12 +90,36 @@ def as_boxes(region: Box, data: Any, shape: Shape, flat: bool) -> Iterator[tuple
         yield region, data
 
 
+def row_chunk(spec: Spec) -> Shape:
+    """A chunk for an array that has none and lies in C order."""
+    whole = Box.whole(tuple(max(1, n) for n in spec.shape))
+    return next(blocks(whole, CHUNK // spec.dtype.itemsize)).shape
+
+
+def whole_chunks(box: Box, chunk: Shape, shape: Shape) -> Box:
+    """The chunks that the non-empty `box` touches, in an array of `shape`."""
+    wide = Box(*(tuple(map(mul, numbers, chunk)) for numbers in cells(box, chunk)))
+    return wide.intersect(Box.whole(shape)) or box
+
+
+def chunk_blocks(box: Box, chunk: Shape, limit: int) -> Iterator[Box]:
+    """Cut `box` between chunks, into blocks of one chunk or of at most `limit` elements."""
+    for span in blocks(cells(box, chunk), max(1, limit // prod(chunk))):
+        block = Box(*(tuple(map(mul, numbers, chunk)) for numbers in span))
+        yield block.intersect(box) or block
+
+
 def copy(into: Array, values: Array) -> None:
     with np.errstate(all="ignore"):
         kinds = into.dtype.kind, values.dtype.kind
         if into.dtype != values.dtype and values.dtype.itemsize < 4 and "V" in kinds:
             values = values.astype(np.float32)  # not every pair of small floats has a cast
         np.copyto(into, values, casting="unsafe")
+
+
+def widened(values: Array) -> Array:
+    """Floats narrower than float32 as float32. NumPy would sum them in their own few digits."""
+    return values.astype(np.float32) if values.itemsize < 4 and is_float(values.dtype) else values
 
 
 def overflowed(result: Array, values: Array) -> bool:

@@ -11,6 +11,7 @@ from math import gcd, isqrt, prod
 from typing import Any, NamedTuple
 
 from ..arrays.coding import Coding
+from ..arrays.source import CHUNK
 from ..sharding.box import Box, Shape, ceil_div, cells, cover_fault
 from ..sharding.mesh import MAX_RANKS
 from ..sharding.ranks import RankSet, members, rank_runs
@@ -269,7 +270,6 @@ def _count(value: Any) -> int:
     return value
 
 
-CHUNK = 1 << 19  # the least that a slice costs, and what two ranks read twice at each new cut
 OBJECT = 8 << 20
 _LARGEST_OBJECT = 1 << 30
 

@@ -1,5 +1,6 @@
 """`open` and `abstract`: a checkpoint as a lazy, read-only tree, or as a tree of specs."""
 
+import copy
 import os
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from ..format import manifest
 from ..format.manifest import MANIFEST
 from ..live.capture import Scope, capture
 from ..live.registry import CLASSES
+from ..sharding.ranks import ByRank
 from ..sharding.spec import Spec
 from ..storage import commit
 from ..storage.folder import Folder, PathLike, locate, read_manifest
@@ -23,6 +25,7 @@ from ..tree.outline import outline
 from ..tree.paths import Path
 from ..tree.pytrees import register_node
 from ..tree.states import Group
+from ..tree.ties import note_ties, untie_copies
 
 if TYPE_CHECKING:
     import zarr
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 @register_node
 class Checkpoint(Root, Mapping[Any, Any]):
     """What `open` gives: a saved tree whose arrays are `LazyArray`s. It is indexed as the tree was.
+
+    A path such as "model/fc.weight" works as one key, where no key has that very name.
 
     It is a pytree node to `torch.utils._pytree`, optree and `jax.tree`. The class is public for
     annotations and `isinstance`, and its constructor is not.
@@ -56,16 +61,20 @@ class Checkpoint(Root, Mapping[Any, Any]):
     ) -> None:
         self.tree = Group(tree) if type(tree) is dict else tree
         self.path, self.metadata, self._stored, self._format = path, metadata, stored, format
+        if stored is None:
+            note_ties(tree)
 
     def with_tree(self, tree: Any) -> Self:
-        return type(self)(tree, self.path, self.metadata, format=self._format)
+        other = copy.copy(self)
+        other.tree, other._stored = Group(tree) if type(tree) is dict else tree, None
+        return other
 
     # IPython completes `ckpt["a"]["` only through a __getitem__ that it knows to be harmless.
     __getitem__: Callable[..., Any] = UserDict.__getitem__
     data = ()  # so that every key goes to __missing__
 
     def __missing__(self, key: Any) -> Any:
-        return self.tree[key]
+        return _at_path(self.tree, key)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(children(self.tree) or ())
@@ -74,7 +83,9 @@ class Checkpoint(Root, Mapping[Any, Any]):
         return len(self.tree)
 
     def __contains__(self, key: object) -> bool:
-        return key in (self.tree if isinstance(self.tree, Mapping) else children(self.tree) or ())
+        if key in (self.tree if isinstance(self.tree, Mapping) else children(self.tree) or ()):
+            return True
+        return isinstance(key, str) and any(not rest for _, rest in _along(self.tree, key))
 
     def __getattr__(self, name: str) -> Any:
         """What the saved tree itself offers: a model's `trainable`, a lone array's `shape`."""
@@ -94,6 +105,39 @@ class Checkpoint(Root, Mapping[Any, Any]):
 
     def _repr_html_(self) -> str:
         return str(late.module("view.html").tree_html(self))
+
+
+def _at_path(tree: Any, key: Any) -> Any:
+    """`tree[key]` or, failing that, what lies at the path `key`."""
+    if not isinstance(key, str) or "/" not in key or (isinstance(tree, Mapping) and key in tree):
+        return tree[key]
+    node, rest = min(_along(tree, key), key=lambda found: len(found[1]), default=(tree, [key]))
+    if not rest:
+        return node
+    reached = key.removesuffix("/".join(rest)).rstrip("/") or "the checkpoint"
+    try:
+        Group(_named(node))[rest[0]]
+    except KeyError as error:  # it suggests similar keys
+        fault = error.args[0] if _named(node) else "no keys"
+    raise KeyError(f"no path {key!r}: {reached} has {fault}")
+
+
+def _along(tree: Any, path: str) -> Iterator[tuple[Any, list[str]]]:
+    """Each node on the way to `path`, with the parts that are left. Keys may hold slashes too."""
+    parts, below = path.split("/"), _named(tree)
+    for end in range(len(parts), 0, -1) if parts[1:] else ():
+        if (name := "/".join(parts[:end])) in below:
+            yield below[name], parts[end:]
+            if (rest := "/".join(parts[end:])) in (inner := _named(below[name])) and parts[end:]:
+                yield inner[rest], []
+            yield from _along(below[name], rest)
+
+
+def _named(node: Any) -> dict[str, Any]:
+    """A node's children, by what a path calls them."""
+    if isinstance(node, ByRank):
+        return {str(rank): node[rank] for rank, at in enumerate(node.which) if at is not None}
+    return {str(key): child for key, child in (children(node) or {}).items()}
 
 
 def open(path: PathLike | Iterable[PathLike]) -> Checkpoint:
@@ -129,14 +173,17 @@ def resolve(source: Any, target: Any = None) -> Any:
     if isinstance(source, str | os.PathLike) or _lists_files(source):
         source = open(source)
     elif not isinstance(source, Checkpoint):
-        source = capture(source)
+        source = untie_copies(capture(source))
         late.synchronize()
+    elif not source._stored:
+        source = untie_copies(source)
     is_open = isinstance(source, Checkpoint)
     if target is None or (is_open and source._stored):
         return source
     if not any(isinstance(leaf, Opaque) for _, leaf in walk(source)):
         return source
     named = late.module("bridges.formats").name_parts(source, target, Scope(target).live)
+    note_ties(named)
     return source.with_tree(named) if is_open else named
 
 
@@ -167,7 +214,9 @@ def abstract(source: Any) -> Any:
     def on_node(_: Path, node: Any, new: Children) -> Any:
         return ungroup(node, new, CLASSES) if isinstance(node, Group) else rebuild(node, new)
 
-    return fold(resolve(source), on_leaf, on_node)
+    tree = fold(resolve(source), on_leaf, on_node)
+    note_ties(tree)
+    return tree
 
 
 def _lists_files(source: Any) -> bool:

@@ -23,6 +23,7 @@ from ..sharding.spec import Shard, Spec
 from ..tree.codec import EncodedStructure, encode_leaf, encode_structure
 from ..tree.nodes import SCALARS, Structure
 from ..tree.paths import Path, shown
+from ..tree.ties import copies
 from ..tree.values import Doc, dumps, to_base64
 from .variants import items, tag, with_items
 
@@ -61,8 +62,12 @@ def flatten_state(tree: Any, rank: int) -> FlatState:
     leaves, structure = flatten_live(tree)
     late.synchronize()
     with suppress(TypeError, ValueError):  # paths are worked out only for an error's sake
-        return _classify(structure, leaves, repeat(()), rank)
-    return _classify(structure, leaves, encode_structure(structure).paths, rank)
+        state = _classify(structure, leaves, repeat(()), rank)
+        if not any(isinstance(leaves[number], Source) for number in state.ties):
+            return state
+    paths = encode_structure(structure).paths
+    new = copies(zip(paths, leaves, strict=True))  # a lazy array that is used twice is no tie
+    return _classify(structure, list(map(new.get, paths, leaves)), paths, rank)
 
 
 def _classify(

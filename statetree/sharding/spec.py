@@ -64,8 +64,14 @@ def can_cast(saved: DType, wanted: DType) -> bool:
     return saved.kind == wanted.kind == "c"
 
 
+class Immutable:
+    """Stands for an array, but has no memory to share. `tree/ties.py` says when two are tied."""
+
+    __slots__ = ("_tied_names",)
+
+
 @dataclass(frozen=True, init=False, slots=True)
-class Spec:
+class Spec(Immutable):
     """An array without data: its global shape, its dtype, and where its parts live.
 
     >>> Spec((50257, 768), "float32")

@@ -24,6 +24,7 @@ from ..sharding.spec import Spec
 from ..tree import codec
 from ..tree.nodes import walk
 from ..tree.paths import shown
+from ..tree.ties import note_ties
 from ..tree.values import Doc, dumps, from_base64
 from .fetch import Fetch, Span, spans
 from .folder import Folder, read_save_id
@@ -75,13 +76,26 @@ class Stored:
         self.index = PackIndex(folder, self.prefix) if manifest.layout == "packed" else None
         with manifests.parsing(folder):
             self.arrays = dict(enumerate(map(self._array, manifest.arrays)))
-            self.tree = codec.decode(manifest.tree, lambda doc: self.arrays[doc["number"]])
+            self.tree = self._tree()
             self.metadata = codec.decode(manifest.metadata)
         self._paths: dict[str | None, str] = {}
         self.spans: dict[tuple[int, Box], list[Span] | None] = {}  # by a form's id and a region
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"spans": {}}  # ids mean nothing in another process
+
+    def _tree(self) -> Any:
+        names = 0
+
+        def array(doc: Doc) -> LazyArray:
+            nonlocal names
+            names += 1
+            return self.arrays[doc["number"]]
+
+        tree = codec.decode(self.manifest.tree, array)
+        if names > len(self.arrays):
+            note_ties(tree)
+        return tree
 
     def _array(self, entry: Entry) -> LazyArray:
         if entry.key is not None:
@@ -143,7 +157,7 @@ class StoredArray(LazyArray):
 
     @property
     def chunks(self) -> Shape | None:
-        return None if self.entry.form.pieces else self.entry.form.chunk
+        return super().chunks if self.entry.form.pieces else self.entry.form.chunk
 
     @property
     def threads(self) -> int:

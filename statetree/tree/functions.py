@@ -3,14 +3,12 @@
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
 import optree
 
 from ..sharding.ranks import ByRank, PerRank
-from ..sharding.spec import Shard
+from .applying import Applier, is_lazy
 from .names import (
     drop_orphans,
     follow_casts,
@@ -36,6 +34,7 @@ from .nodes import (
 from .paths import Globs, Path, Selection, shown, text
 from .pytrees import Skeleton
 from .states import Group, ModelState, OptimizerState, State
+from .ties import tie_key, untie_copies
 
 _UNSET: Any = object()
 
@@ -74,64 +73,41 @@ def _matching_children(node: Any, below: Children, other: Any, path: Path) -> Ch
     return found
 
 
-class _Applier:
-    """Calls functions on leaves, for the length of one tree function."""
-
-    def __init__(self) -> None:
-        self._tied: dict[tuple[int, ...], tuple[Any, Any]] = {}
-        self._mapper: Callable[..., Any] | None = None
-
-    def __call__(self, fn: Callable[..., Any], leaves: tuple[Any, ...]) -> Any:
-        first, data = leaves[0], [x.data if isinstance(x, Shard) else x for x in leaves]
-        if isinstance(first, Shard):
-            result = fn(*data)
-            is_array = hasattr(result, "dtype") and not isinstance(result, np.generic)
-            return first.with_data(result) if is_array else result
-        for leaf in leaves:
-            if hasattr(type(leaf), "_mapper_"):  # a lazy leaf knows how to keep the result lazy
-                self._mapper = self._mapper or leaf._mapper_()
-                return self._mapper(fn, data)
-        return fn(*data)
-
-    def once(self, fn: Callable[..., Any], leaves: tuple[Any, ...]) -> Any:
-        """The same, but tied arrays give one result."""
-        if not hasattr(leaves[0], "shape"):
-            return self(fn, leaves)
-        key = tuple(id(x) for x in leaves)
-        if key not in self._tied:
-            self._tied[key] = leaves, self(fn, leaves)  # holding the leaves keeps their ids theirs
-        return self._tied[key][1]
-
-
 def map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """Apply `fn` to every leaf, or to the matching leaves of several trees.
 
     `fn` sees a `Shard`'s data, and its result keeps the shard's place. Tied arrays are mapped
     once and stay tied.
 
-    On lazy leaves the result is lazy. Casts, slices, arithmetic and `np.concatenate` read nothing
-    until it is used. Any other `fn` reads a leaf at a time, and may be run again when the result
-    is read, so it should give the same values each time.
+    On lazy leaves the result is lazy. Casts, slices, arithmetic, `@`, transposing, reshaping,
+    stacking and splitting read nothing until it is used. Any other `fn` reads a leaf at a time, and
+    may be run again when the result is read, so it should give the same values each time.
 
     >>> map(lambda a, b: a + b, {"x": 1, "y": [2, None]}, {"x": 10, "y": [20, None]})
     {'x': 11, 'y': [22, None]}
     """
-    apply = _Applier()
-    return _zip(lambda _, *xs: None if xs[0] is None else apply.once(fn, xs), tree, *rest)
+    apply = Applier()
+
+    def leaf(path: Path, *leaves: Any) -> Any:
+        return None if leaves[0] is None else apply.once(fn, path, leaves)
+
+    return apply.keep_ties(_zip(leaf, *(untie_copies(each) for each in (tree, *rest))))
 
 
 def map_with_path(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """Like `map`, but `fn` first takes the leaf's path, such as "model/fc.weight".
 
+    `fn` is called for each name of a tie. Lazy leaves stay tied if it does the same to them.
+
     >>> map_with_path(lambda path, x: path, {"a": [1, 2]})
     {'a': ['a/0', 'a/1']}
     """
-    apply = _Applier()
+    apply = Applier()
 
     def leaf(path: Path, *leaves: Any) -> Any:
-        return None if leaves[0] is None else apply(partial(fn, text(path)), leaves)
+        return None if leaves[0] is None else apply.each(fn, path, text(path), leaves)
 
-    return _zip(leaf, tree, *rest)
+    return apply.keep_ties(_zip(leaf, *(untie_copies(each) for each in (tree, *rest))))
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -187,6 +163,7 @@ def reduce(fn: Callable[[Any, Any], Any], tree: Any, initializer: Any = _UNSET) 
         tree: Any tree.
         initializer: The result to start from; by default, the first leaf.
 
+    >>> import numpy as np
     >>> reduce(lambda count, x: count + x.size, {"w": np.ones((2, 3)), "b": np.ones(2)}, 0)
     8
     """
@@ -282,7 +259,8 @@ def at(
 ) -> Any:
     """Replace each leaf or subtree whose path matches `where`: by `value`, or by `apply(old)`.
 
-    `apply` treats shards, tied arrays and lazy leaves as `map` does.
+    `apply` treats shards, tied arrays and lazy leaves as `map` does. Edits of the lazy leaves in
+    a subtree stay lazy too.
 
     >>> at({"a": {"b": 1}, "c": 2}, "a/b", 5)
     {'a': {'b': 5}, 'c': 2}
@@ -291,18 +269,23 @@ def at(
     """
     if (value is _UNSET) == (apply is None) or where is None:
         raise TypeError("at takes a path or globs, and either a value or apply=.")
-    selection, applier = Selection(where), _Applier()
+    selection, applier, tree = Selection(where), Applier(), untie_copies(tree)
+    has_lazy = any(is_lazy(leaf) for _, leaf in walk(tree))
 
     def replace(path: Path, node: Any) -> Any:
         if path not in selection:
             return node
-        return value if apply is None else applier.once(apply, (node,))
+        if apply is None:
+            return applier.put(value, path, node)
+        if has_lazy and tie_key(node) is None:
+            return applier.on_subtree(apply, node)
+        return applier.once(apply, path, (node,))
 
     result = fold(
         tree, replace, _rebuild_edited, lambda path, n: None if path in selection else children(n)
     )
     selection.require_used()
-    return result
+    return applier.keep_ties(result)
 
 
 def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
@@ -314,7 +297,7 @@ def select(tree: Any, only: Globs = None, *, skip: Globs = None) -> Any:
     >>> select({"a": {"x": 1, "y": 2}, "b": 3}, "a", skip="*y")
     {'a': {'x': 1}}
     """
-    selection = Selection(only, skip)
+    selection, tree = Selection(only, skip), untie_copies(tree)
 
     def prune(path: Path, node: Any, new: Children) -> Any:
         if path and all(child is _UNSET for child in new.values()):
@@ -363,6 +346,7 @@ def rename(
     """
     if isinstance(pattern, str) == (new is None):
         raise TypeError("rename takes a pattern and its replacement, a dict, or a function.")
+    tree = untie_copies(tree)  # while the names still tell ties from copies
     changed, paired = set(), pair_parameters(tree)
 
     def renamed(key: Hashable) -> Hashable:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .nodes import Children, children, fold, is_keyed, rebuild, walk
 from .paths import Path, shown
 from .states import Group, ModelState, OptimizerState, State
+from .ties import tie_key
 
 Rename = Callable[[Any], Hashable]
 
@@ -122,12 +123,12 @@ def drop_orphans(before: Any, after: Any) -> Any:
     if not any(paired.values()):
         return after
     left = {path: leaf for path, leaf in walk(after) if leaf is not None}
-    ties = {(path[:-1], id(leaf)): path for path, leaf in reversed(left.items())}
+    ties = {(path[:-1], tie_key(leaf) or id(leaf)): path for path, leaf in reversed(left.items())}
     models = {path[:-1] for path in left if path[:-1]}
 
     def remaining_name(parameter: Parameter) -> Hashable:
-        path = parameter.path
-        kept = path if path in left else ties.get((path[:-1], id(parameter.leaf)))
+        path, leaf = parameter.path, parameter.leaf
+        kept = path if path in left else ties.get((path[:-1], tie_key(leaf) or id(leaf)))
         return parameter._replace(path=kept).name() if kept else _DROP
 
     def prune(path: Path, node: Any) -> Any:

@@ -17,6 +17,7 @@ from ..sharding.spec import Shard, Spec
 from .nodes import Children, Root, children, fold
 from .paths import Path, text
 from .states import Group, State
+from .ties import tie_key, untie_copies
 
 _MAX_LINES = 80
 _MAX_CHARS = 160  # characters shown of a name or a value
@@ -83,12 +84,13 @@ def summarize(tree: Any, most: int | None, nest: bool = True) -> Row:
 
     Repeated layers are folded, and tied arrays are counted once.
     """
-    seen: dict[int, tuple[Path, Any]] = {}  # holding an array keeps its id its own
+    tree = untie_copies(tree)
+    seen: dict[Hashable, tuple[Path, Any]] = {}  # holding an array keeps its id its own
 
     def leaf_row(path: Path, leaf: Any) -> Row:
         if not _is_array(leaf):
             return _with_signature(Row("", "", "{}" if isinstance(leaf, State) else describe(leaf)))
-        first, _ = seen.setdefault(id(leaf), (path, leaf))
+        first, _ = seen.setdefault(tie_key(leaf) or id(leaf), (path, leaf))
         return _array_row(leaf, None if first is path else first)
 
     def node_row(_: Path, node: Any, rows: dict[Hashable, Row]) -> Row:

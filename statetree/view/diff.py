@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.local import identity, is_array
-from ..arrays.source import Array, Source
+from ..arrays.source import Array, Source, widened
 from ..ranks.world import find_world
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank, PerRank
@@ -184,7 +184,8 @@ def _compare_values(path: Path, a: Any, b: Any, rtol: float, atol: float) -> Rec
     except Unstorable:
         if type(a) is type(b) and a == b:
             return None
-    numbers = [np.asarray(x) for x in (a, b) if isinstance(x, int | float | complex | np.number)]
+    scalars = [np.asarray(x) for x in (a, b) if isinstance(x, int | float | complex | np.generic)]
+    numbers = [widened(scalar) for scalar in scalars]
     if len(numbers) < 2 or any(number.dtype.kind not in "iufc" for number in numbers):
         return _row(path, "changed", a, b)
     with np.errstate(all="ignore"):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..arrays.local import is_array
+from ..arrays.source import widened
 from ..errors import CorruptError
 from ..progress import Progress
 from ..tree.paths import Globs, Path, Selection, shown, text
@@ -110,5 +111,5 @@ def _value_at(path: Path, leaf: Any, stat: Statistic, index: Any) -> Any:
         raise IndexError(f"{shown(path)} is {leaf.spec}: {error}") from None
     if isinstance(stat, str):
         return measure([(path, np.asarray(value))])[0][stat]
-    value = value if stat is None else stat(value)
+    value = value if stat is None else stat(widened(value))
     return value.item() if isinstance(value, np.ndarray | np.generic) and not value.shape else value

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..arrays.jobs import Job, run_jobs
 from ..arrays.local import LocalArray, as_source, has_data
-from ..arrays.source import Array, Source
+from ..arrays.source import Array, Source, chunk_blocks, widened
 from ..progress import Progress
 from ..restoring.open import resolve
-from ..sharding.box import Box, blocks, cells
+from ..sharding.box import Box, blocks
 from ..tree.paths import Path, shown
 
 BLOCK = 1 << 20  # elements of one array that a job reads
@@ -90,9 +90,7 @@ def _blocks(sources: Sequence[Source]) -> Iterator[Box]:
         if not chunk or region.size <= BLOCK or prod(chunk) > 2 * BLOCK:
             yield from blocks(region, BLOCK)
             continue
-        for span in blocks(cells(region, chunk), max(1, BLOCK // prod(chunk))):
-            box = Box(*(tuple(i * n for i, n in zip(v, chunk, strict=True)) for v in span))
-            yield box.intersect(region) or box
+        yield from chunk_blocks(region, chunk, BLOCK)
 
 
 def _run(local: threading.local, batch: list[tuple[Pass, Box, list[Any], int]]) -> None:
@@ -126,10 +124,7 @@ def strips(*arrays: Array) -> Iterator[list[Array]]:
 
 
 def widen(values: Array) -> Array:
-    if values.dtype.kind == "b":
-        return values.astype(np.uint8)
-    is_small_float = values.dtype.kind not in "iu" and values.itemsize < 4
-    return values.astype(np.float32) if is_small_float else values
+    return values.astype(np.uint8) if values.dtype.kind == "b" else widened(values)
 
 
 def as_real(values: Array) -> Array:

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as some_numpy
 
 import statetree as st
 from statetree import tree
-from statetree.arrays import indexing, lazy
+from statetree.arrays import indexing, mapping
 from statetree.arrays.lazy import InlineArray
 
 SHAPES = [(), (0, 3), (7,), (5, 6), (4, 3, 5), (2, 1, 3, 2), (700, 130)]
@@ -169,7 +169,7 @@ def test_any_function_of_arrays_maps_over_lazy_leaves(edit):
 
 
 def test_a_function_that_reads_its_leaves_is_computed_a_leaf_at_a_time(path, monkeypatch):
-    monkeypatch.setattr(lazy, "KEPT", 1)
+    monkeypatch.setattr(mapping, "KEPT", 1)
     size = 1 << 20
     leaves = [Counted(np.broadcast_to(np.uint8(i), size)) for i in range(40)]
     st.save([np.ones(3)], path)  # so that imports are not counted
@@ -185,7 +185,7 @@ def test_a_function_that_reads_its_leaves_is_computed_a_leaf_at_a_time(path, mon
 
 
 def test_a_random_function_gives_one_result_or_an_error_and_never_a_mixture(monkeypatch):
-    monkeypatch.setattr(lazy, "KEPT", 1)
+    monkeypatch.setattr(mapping, "KEPT", 1)
     leaves, random = [Counted(np.zeros(500)) for _ in range(6)], np.random.default_rng(0)
     noisy = tree.map(lambda x: x[...] + random.random(500), leaves)
     assert picture(noisy) == picture(noisy)

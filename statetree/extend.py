@@ -6,7 +6,7 @@ or `Source` for its files. These names are not yet public: they may change in an
 
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, Job, run_jobs
-from .arrays.kinds import ArrayKind, Copy, Part, require_kind
+from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
 from .arrays.lazy import InlineArray, LazyArray
 from .arrays.local import (
     LocalArray,

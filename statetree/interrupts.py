@@ -97,6 +97,9 @@ class Undo:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.now()
+
+    def now(self) -> None:
         while self._actions:
             action, arguments = self._actions[-1]
             action(*arguments)

@@ -9,7 +9,7 @@ from weakref import finalize
 import torch
 import torch.distributed as dist
 
-from statetree.extend import Box, DType, Mesh, Part, Shape, Spec
+from statetree.extend import Box, DType, Mesh, Part, Shape, Spec, Survey
 
 from ..layouts import sharding_of
 from .meta import default_device, shard_device
@@ -27,6 +27,7 @@ _described: dict[Hashable, tuple[Spec, Box]] = {}  # the usual DTensors, whose s
 _FLOAT8_WEIGHT = "WeightWithDynamicFloat8CastTensor"
 
 
+@lru_cache(maxsize=64)  # a class is older than any answer about it, and so are its bases
 def is_dtensor_type(cls: type) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and issubclass(cls, module.DTensor)
@@ -116,6 +117,14 @@ class DTensorKind(TensorKind):
             return spec, parts
         return self.spec(array), self.parts(array)
 
+    def survey(self, arrays: list[Any]) -> Survey | None:
+        found = TENSOR.survey([array._local_tensor for array in arrays])
+        if found is None:
+            return None
+        specs = [array._spec for array in arrays]
+        placed = [(id(spec.mesh), spec.placements, spec.tensor_meta.shape) for spec in specs]
+        return found._replace(keys=list(zip(found.keys, placed, strict=True)))
+
     def parts(self, array: Any) -> list[Part]:
         local = local_tensor(array)
         mesh = mesh_of(array.device_mesh)
@@ -136,7 +145,7 @@ class DTensorKind(TensorKind):
         )
 
     def identity(self, array: Any) -> tuple[Hashable, ...]:
-        return *TENSOR.identity(local_tensor(array)), array.shape, array.placements
+        return *TENSOR.identity(local_tensor(array)), array.shape, array._spec.placements
 
     def has_data(self, array: Any) -> bool:
         return not local_tensor(array).is_meta

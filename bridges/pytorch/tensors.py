@@ -1,7 +1,8 @@
 """The array kind of torch tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from statetree.extend import (
     DType,
     Part,
     Spec,
+    Survey,
     as_dtype,
     copy,
     dtype_name,
@@ -90,6 +92,13 @@ def _whole(shape: torch.Size, dtype: torch.dtype) -> tuple[Spec, Box]:
     return _spec(shape, dtype), Box.whole(tuple(shape))
 
 
+_FACTS = attrgetter("shape", "dtype", "layout", "is_meta")
+
+
+def _detached(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+
+
 class TensorKind(ArrayKind):
     name = "torch"
 
@@ -126,6 +135,15 @@ class TensorKind(ArrayKind):
                 spec, whole = _whole(array.shape, array.dtype)
                 return spec, [Part(whole, array.detach() if array.requires_grad else array)]
         return self.spec(array), self.parts(array)
+
+    def survey(self, arrays: list[torch.Tensor]) -> Survey | None:
+        if not set(map(type, arrays)).issubset(ORDINARY):
+            return None
+        try:
+            memories: list[Hashable] = [array.untyped_storage()._cdata for array in arrays]
+            return Survey(list(map(_FACTS, arrays)), memories, _detached(arrays))
+        except RuntimeError:  # one is nested or sparse, and `spec` will say so
+            return None
 
     def identity(self, array: torch.Tensor) -> tuple[Hashable, ...]:
         if type(array) not in ORDINARY:
@@ -178,6 +196,12 @@ class TensorKind(ArrayKind):
                 found = to_numpy(data.resolve_conj().resolve_neg()) if found is None else found
                 (np.copyto if found.dtype == values.dtype else copy)(values, found)
         devices.copy(queued)
+
+    def copier(self, arrays: list[Array]) -> Callable[[list[torch.Tensor]], object]:
+        if not all(torch_dtype(dtype) in _FLOATS for dtype in {array.dtype for array in arrays}):
+            return super().copier(arrays)
+        with torch.inference_mode(False):
+            return partial(torch._foreach_copy_, list(map(from_numpy, arrays)))
 
     def from_host(self, copies: Sequence[Copy]) -> None:
         devices.copy([(data, from_numpy(values)) for values, data in copies])

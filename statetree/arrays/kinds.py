@@ -1,6 +1,7 @@
 """The array-kind protocol: all that the core needs to know about a framework's arrays."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,6 +22,14 @@ class Part(NamedTuple):
 
     region: Box
     data: Any
+
+
+class Survey(NamedTuple):
+    """A quick look at many arrays. Each list has an item for each."""
+
+    keys: list[Hashable]  # equal for those that differ only in their data
+    memories: list[Hashable]  # the first item of its `identity`
+    data: list[Any]  # its local data
 
 
 class ArrayKind(ABC):
@@ -44,6 +53,10 @@ class ArrayKind(ABC):
     def describe(self, array: Any) -> tuple[Spec, list[Part]]:
         """The spec and the parts. A kind overrides this where it can find both more quickly."""
         return self.spec(array), self.parts(array)
+
+    def survey(self, arrays: list[Any]) -> Survey | None:
+        """Of arrays of one type, if it spares a save describing more than one of each key."""
+        return None
 
     @abstractmethod
     def identity(self, array: Any) -> tuple[Hashable, ...]:
@@ -75,6 +88,10 @@ class ArrayKind(ABC):
         """Copy each data into its host array, which may have another dtype."""
         for values, data in copies:
             copy(values, np.asarray(data))
+
+    def copier(self, arrays: list[Array]) -> Callable[[list[Any]], object]:
+        """`to_host` for data that is on the host, and is copied into `arrays` again and again."""
+        return lambda data: self.to_host(list(zip(arrays, data, strict=True)))
 
     def from_host(self, copies: Sequence[Copy]) -> None:
         """Copy each host array into its data."""
@@ -148,6 +165,21 @@ def require_kind(array: Any) -> ArrayKind:
     if kind is None:
         raise TypeError(f"Expected a tensor or an array, got {type(array).__name__}.")
     return kind
+
+
+def survey(leaves: list[Any]) -> Survey:
+    """What their kinds can say of `leaves` at little cost, with None for each of the others."""
+    by_type: defaultdict[type, list[int]] = defaultdict(list)
+    for number, leaf in enumerate(leaves):
+        by_type[type(leaf)].append(number)
+    found = Survey(*([None] * len(leaves) for _ in Survey._fields))  # type: ignore[list-item]
+    for numbers in by_type.values():
+        kind = kind_of(leaves[numbers[0]])
+        if kind and (some := kind.survey([leaves[number] for number in numbers])):
+            keys, memories, data = found
+            for n, key, memory, local in zip(numbers, *some, strict=True):
+                keys[n], memories[n], data[n] = key, memory, local
+    return found
 
 
 def kind_named(name: str) -> ArrayKind | None:

@@ -126,7 +126,7 @@ def _work(read: Read, requantized: set[Path]) -> Iterable[Job | StagedRead]:
     view = kind.view(data)
     if view is not None:
         return source.jobs(box, view, flat)
-    dtype = kind.spec(data).dtype
+    dtype = require_kind(data).spec(data).dtype  # `kind` may be that of a distributed array
     limit, chunk = staging.BATCH // dtype.itemsize, prod(source.chunks or ())
     return (
         StagedRead(source, block, flat, data[block.index(box)], dtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
 from ..errors import CorruptError, StateTreeError
-from ..interrupts import current_frame, guarded
+from ..interrupts import Undo, current_frame, guarded
 from ..live.capture import Scope, require_tree
 from ..progress import Progress, log_transfer
 from ..ranks.call import Call
@@ -63,7 +63,7 @@ def restore(
     started, world = time.monotonic(), find_world(group, collective)
     is_changed: bool | None = None  # None until the tree and the source are known to fit
     try:
-        with Call(world, "restore", timeout) as call, io_timeout(timeout):
+        with Call(world, "restore", timeout) as call, io_timeout(timeout), without_gc() as gc:
             require_tree(tree, "restore")
             if isinstance(tree, Root):
                 raise TypeError("restore takes the tree first and the checkpoint second.")
@@ -71,14 +71,13 @@ def restore(
             selection = Selection(only, skip)
             positions = _positions(world if collective else find_world(), alone=not collective)
             matcher = Matcher(Scope(tree).live, selection, world.rank, positions, pure=False)
-            with without_gc():
-                saved = resolve(source, tree)
-                plan = matcher.plan(tree, saved)
+            saved = resolve(source, tree)
+            plan = matcher.plan(tree, saved)
             if warning := _check_on_all_ranks(call, plan.report, saved, selection, strict):
                 warnings.warn(warning, stacklevel=3)
 
             is_changed, current_frame().changes_tree = plan.in_place, True
-            arrays = _read(plan, memory, world, call)
+            arrays = _read(plan, memory, world, gc, call)
             call.barrier()  # no object takes its state unless every rank could read
 
             is_changed = True
@@ -109,9 +108,10 @@ def load(source: Any, like: Any = None, *, memory: int = MEMORY) -> Any:
     check_memory(memory)
     saved, world = resolve(source, like), find_world()
     matcher = Matcher(Scope(like).live, Selection(), world.rank, _positions(world, True), pure=True)
-    plan = matcher.plan(ABSENT if like is None else like, saved)
-    plan.report.judge(_name(saved), (), strict=True, pure=True)
-    arrays = _read(plan, memory, world)
+    with without_gc() as gc:
+        plan = matcher.plan(ABSENT if like is None else like, saved)
+        plan.report.judge(_name(saved), (), strict=True, pure=True)
+        arrays = _read(plan, memory, world, gc)
     result = put_back(plan, arrays.values)
     _warn(plan, arrays.requantized)
     return result
@@ -123,17 +123,21 @@ class _Arrays(NamedTuple):
     requantized: set[Path]
 
 
-def _read(plan: RestorePlan, memory: int, world: World, call: Call | None = None) -> _Arrays:
+def _read(
+    plan: RestorePlan, memory: int, world: World, gc: Undo, call: Call | None = None
+) -> _Arrays:
+    """`gc` turns the garbage collector on again."""
     # Filling the page cache takes longer than reading the disk, so a restore goes past it. But
     # replicas are read by several ranks, and people `load` one checkpoint again and again.
     uncached: Uncached = "none"
     if call and memory >= DIRECT_MEMORY:
         uncached = "own" if len(find_world().ranks) > 1 else "all"
-    with without_gc():
-        destinations = allocate(plan)
-        reads = plan_reads(destinations, uncached)
+    destinations = allocate(plan)
+    reads = plan_reads(destinations, uncached)
     late.synchronize()
     nbytes = sum([prod(read.box.shape) * read.source.spec.dtype.itemsize for read in reads])
+    if nbytes > memory:  # or a user's function could leave more than that in cycles
+        gc.now()
     requantized: set[Path] = set()
     with Progress("Restoring" if call else "Loading", nbytes, world.is_coordinator) as progress:
         run_jobs(progress.track(jobs_of(reads, requantized)), memory, call)

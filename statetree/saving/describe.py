@@ -1,5 +1,6 @@
 """Flattens a tree once, and describes it for the other ranks: structure, specs and small values."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 from .. import late
 from ..arrays.checksums import checksums, compared_data
 from ..arrays.coding import Coded, Coding
-from ..arrays.kinds import kind_of
-from ..arrays.local import LocalArray, as_local, as_source, has_data, identity, take_all
+from ..arrays.kinds import Part, survey
+from ..arrays.local import LocalArray, as_source, has_data, identity, is_array, take_all
 from ..arrays.source import Source
 from ..errors import StateTreeError
 from ..format.form import Form
@@ -68,34 +69,47 @@ def flatten_state(tree: Any, rank: int) -> FlatState:
 def _classify(
     structure: Structure, leaves: list[Any], paths: Iterable[Path], rank: int
 ) -> FlatState:
-    state = FlatState(structure, leaves, [None] * len(leaves), [None] * len(leaves), {})
+    sources: list[Any] = [None] * len(leaves)
+    facts: list[ArrayFacts | None] = [None] * len(leaves)
+    keys, memories, data = survey(leaves)
+    usual: dict[Hashable, tuple[ArrayFacts | None, LocalArray, Box]] = {}  # by key
+    for number, (leaf, path, key) in enumerate(zip(leaves, paths, keys, strict=False)):
+        if known := usual.get(key):
+            facts[number], like, region = known
+            parts = [Part(region, data[number])]
+            sources[number] = LocalArray(leaf, like.array_kind, like.spec, parts, like.flat)
+        elif type(leaf) not in SCALARS and (source := _source_of(leaf, path)) is not None:
+            sources[number], memories[number] = source, identity(leaf)[0]
+            if type(source) is not LocalArray:
+                facts[number] = _lazy_facts(source, rank)
+                continue
+            facts[number] = _local_facts(source, path, rank)
+            if key is not None and len(source.parts) == 1:
+                usual[key] = facts[number], source, source.parts[0].region
+    return FlatState(structure, leaves, sources, facts, _ties(leaves, memories))
+
+
+def _source_of(leaf: Any, path: Path) -> Source | None:
+    if isinstance(leaf, Spec):
+        raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
+    if not is_array(leaf):
+        return None
+    if not has_data(leaf):
+        raise ValueError(
+            f"{shown(path)} has no data to save: it is on the meta device, or was deleted or "
+            "donated."
+        )
+    return as_source(leaf, path)
+
+
+def _ties(leaves: list[Any], memories: list[Hashable]) -> dict[int, int]:
+    """Only arrays that share memory can be tied, and few do."""
+    counts = Counter(memories)
+    counts[None] = 0
+    shared = [number for number, memory in enumerate(memories) if counts[memory] > 1]
     firsts: dict[Hashable, int] = {}
-    usual: dict[int, ArrayFacts] = {}  # by the id of the spec, which alike arrays share
-    for number, (leaf, path) in enumerate(zip(leaves, paths, strict=False)):
-        kind = None if type(leaf) in SCALARS else kind_of(leaf)
-        if kind is None and not isinstance(leaf, Source | Shard):
-            if isinstance(leaf, Spec):
-                raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
-            continue
-        if not (kind.has_data(leaf) if kind else has_data(leaf)):
-            raise ValueError(
-                f"{shown(path)} has no data to save: it is on the meta device, or was deleted or "
-                "donated."
-            )
-        first = firsts.setdefault(kind.identity(leaf) if kind else identity(leaf), number)
-        if first != number:
-            state.ties[number] = first
-        source: Any = as_local(leaf, path, kind) if kind else as_source(leaf, path)
-        if kind and source.parts and type(source.parts[0].data) is not Coded:
-            facts = usual.get(id(source.spec))
-            if facts is None:
-                facts = usual[id(source.spec)] = _local_facts(source, path, rank)
-        elif type(source) is LocalArray:
-            facts = _local_facts(source, path, rank)
-        else:
-            facts = _lazy_facts(source, rank)
-        state.sources[number], state.facts[number] = source, facts
-    return state
+    pairs = [(number, firsts.setdefault(identity(leaves[number]), number)) for number in shared]
+    return {number: first for number, first in pairs if first != number}
 
 
 def _local_facts(array: LocalArray, path: Path, rank: int) -> ArrayFacts:

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,11 +29,12 @@ class _Kept:
         self.memory: staging.HostMemory | None = None
         self._share: Share | None = None
         self._arrays: list[Array] = []
+        self._copiers: dict[ArrayKind, tuple[list[int], Callable[[list[Any]], object]]] = {}
 
     def arrays_for(self, share: Share) -> list[Array]:
         """The memory only grows, so a small save between two large ones costs neither anything."""
         if share is not self._share:
-            self._share, self._arrays = None, []
+            self._share, self._arrays, self._copiers = None, [], {}
             specs = [(w.object.box.shape, w.object.tile.grid.dtype) for w in share.writes]
             *starts, size = staging.room_for(specs)
             if self.memory is None or len(self.memory.bytes) < size:
@@ -48,6 +50,13 @@ class _Kept:
             self._share = share
         return self._arrays
 
+    def copy_small(self, kind: ArrayKind, data: dict[int, Any]) -> None:
+        """Copy each of `data`, which is on the host, into the array with that number."""
+        numbers = list(data)
+        if kind not in self._copiers or self._copiers[kind][0] != numbers:
+            self._copiers[kind] = numbers, kind.copier([self._arrays[n] for n in numbers])
+        self._copiers[kind][1](list(data.values()))
+
 
 _kept = _Kept()
 os.register_at_fork(after_in_child=_kept.__init__)  # type: ignore[misc]
@@ -56,11 +65,11 @@ os.register_at_fork(after_in_child=_kept.__init__)  # type: ignore[misc]
 def snapshot(call: Call, share: Share, sources: Sequence[Source]) -> list[Array]:
     """A copy of the values of each of the share's objects, good until the next call."""
     arrays = _kept.arrays_for(share)
-    small: dict[ArrayKind, list[Copy]] = {}
+    small: defaultdict[ArrayKind, dict[int, Any]] = defaultdict(dict)
     on_device: list[Copy] = []
     jobs: list[Job] = []
     threads = _threads(call)
-    for write, into in zip(share.writes, arrays, strict=True):
+    for number, (write, into) in enumerate(zip(share.writes, arrays, strict=True)):
         source: Any
         source, box, flat = origin(write, sources)
         data = source.find(box, flat) if type(source) is LocalArray else None
@@ -69,15 +78,15 @@ def snapshot(call: Call, share: Share, sources: Sequence[Source]) -> list[Array]
         elif (kind := source.array_kind).is_on_device(data):
             on_device.append((into, data))
         elif into.nbytes < _SMALL:
-            small.setdefault(kind, []).append((into, data))
+            small[kind][number] = data
         else:
             jobs.append(Job(0, partial(kind.to_host, [(into, data)]), threads))
     if on_device and _kept.memory:
         _kept.memory.pin(on_device[0][1])
         staging.to_host(on_device)
-    for kind, copies in small.items():
-        kind.to_host(copies)
-    if threads > 1:
+    for kind, batch in small.items():
+        _kept.copy_small(kind, batch)
+    if threads > 1 and jobs:
         run_jobs(jobs, share.memory, call)
         return arrays
     for job in jobs:

@@ -1,0 +1,49 @@
+"""Runs something at the n-th line that this thread executes, as a signal handler would."""
+
+import sys
+from collections import Counter
+
+
+class AtLine:
+    """Counts the lines that run inside `call`, in any library, and acts before line number `at`."""
+
+    def __init__(self, at=None, action=None):
+        self.at, self.action = at, action or self._ctrl_c
+        self.lines = []  # (file, line number), in the order in which they ran
+
+    @staticmethod
+    def _ctrl_c():
+        raise KeyboardInterrupt
+
+    def _trace(self, frame, event, _):
+        if event == "line":
+            self.lines.append((frame.f_code.co_filename, frame.f_lineno))
+            if len(self.lines) - 1 == self.at:
+                sys.settrace(None)
+                self.action()
+                return None
+        return self._trace
+
+    def call(self, function):
+        """Return whether `function` ended in a KeyboardInterrupt."""
+        try:
+            sys.settrace(self._trace)
+            function()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    @property
+    def where(self):
+        return f"line {self.at} of the call, {':'.join(map(str, self.lines[-1]))}"
+
+    def first_and_last_visits(self):
+        """The positions in `lines`, without those in the middle of a loop."""
+        total, seen, found = Counter(self.lines), Counter(), []
+        for at, line in enumerate(self.lines):
+            seen[line] += 1
+            if seen[line] in (1, total[line]):
+                found.append(at)
+        return found

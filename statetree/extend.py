@@ -45,6 +45,7 @@ from .storage.commit import Transaction, find_markers
 from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
+from .tree.classes import EnumValue
 from .tree.codec import MALFORMED, decode, encode, ungroup
 from .tree.nodes import (
     MAX_DEPTH,

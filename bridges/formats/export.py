@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from enum import Enum
 from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
@@ -13,6 +14,7 @@ from statetree.extend import (
     Box,
     ByRank,
     DType,
+    EnumValue,
     Group,
     ModelState,
     ObjectState,
@@ -116,6 +118,9 @@ class _Converter:
         if _differs_by_rank(leaf):
             return self.convert(self._of_ranks(leaf, path), path)
         encode(leaf, root=path)  # raises for what is no plain value
+        if isinstance(leaf, Enum | EnumValue):
+            self.notes.setdefault("These enums are exported as their values", []).append(path)
+            return EnumValue.of(leaf).value
         return leaf
 
     def _of_ranks(self, node: PerRank | ByRank, path: Path) -> Any:

@@ -9,7 +9,8 @@ from ..arrays.local import is_array
 from ..interrupts import guarded
 from ..tree.nodes import Structure, flatten, unwrap, walk
 from ..tree.paths import Path
-from ..tree.states import ModelState
+from ..tree.states import ModelState, ObjectState
+from .objects import is_plain_object, mark_shared, object_state
 from .protocol import Bridge, Live
 from .registry import bridge_of
 
@@ -20,6 +21,7 @@ class Scope:
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         self._open: dict[int, tuple[Any, Live]] = {}
+        self._plain: dict[int, tuple[Any, ObjectState]] = {}
         self._owners: list[tuple[Path, Any]] | None = None
 
     def live(self, obj: Any) -> Live | None:
@@ -38,6 +40,18 @@ class Scope:
             return obj
         live = self.live(obj := unwrap(obj))
         return obj if live is None else live.state
+
+    def stored_state_of(self, obj: Any) -> Any:
+        """The same, for a part of a live object's state: a plain object gives its attributes."""
+        if kind_of(obj) is not None:
+            return obj
+        if id(obj) in self._plain:
+            mark_shared(self._plain[id(obj)][1], obj)
+        elif (state := self.state_of(obj)) is not obj or not is_plain_object(obj):
+            return state
+        else:
+            self._plain[id(obj)] = obj, object_state(obj)
+        return self._plain[id(obj)][1]
 
     def owners(self) -> Sequence[tuple[Path, Any]]:
         """The tree's models, as `ModelState`s, and its bare arrays: what can name a parameter."""
@@ -73,10 +87,11 @@ def capture(tree: Any) -> Any:
     the leaves share memory with the live objects, and are sharded as those are.
     """
     require_tree(tree, "capture")
-    leaves, structure = flatten_live(tree)
+    leaves, structure = flatten(tree, Scope(tree).state_of)
     return structure.unflatten(leaves)
 
 
 def flatten_live(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves and the structure of `capture(tree)`, in one pass."""
-    return flatten(tree, Scope(tree).state_of)
+    """The leaves and the structure that a save stores of `tree`, in one pass."""
+    scope = Scope(tree)
+    return flatten(tree, scope.state_of, scope.stored_state_of)

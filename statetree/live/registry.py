@@ -14,6 +14,7 @@ import numpy as np
 from .. import late
 from ..arrays.kinds import TAKEN_APART, kind_named
 from ..tree.codec import class_name
+from ..tree.configs import NAMESPACES, config_of
 from ..tree.nodes import is_stateful
 from ..tree.states import ObjectState
 from .protocol import Bridge, Live
@@ -22,7 +23,8 @@ T = TypeVar("T")
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
 
-CLASSES: dict[str, type[Any]] = {}  # dataclasses and namedtuples that loading rebuilds
+# The dataclasses, namedtuples and configs that loading rebuilds.
+CLASSES: dict[str, type[Any]] = {class_name(kind): kind for kind in NAMESPACES}
 _USERS: dict[type, "_Recipe"] = {}
 
 
@@ -48,12 +50,12 @@ def register(
     object in place (a bridge), or `make(state)` to build a new one (a leaf type, which `load` can
     build too). Checkpoints know a leaf type by `name`, the class's by default.
 
-    A dataclass, namedtuple or enum needs no functions: `register(cls)` lets `load` rebuild it.
-    For a dataclass or namedtuple that was renamed, `name` is the old name.
+    A dataclass, namedtuple, pydantic model or enum needs no functions: `register(cls)` lets `load`
+    rebuild it. For one that was renamed, `name` is the old name.
     """
     _check_registration(cls, name, get=get, set=set, make=make)
     if get is None and set is None and make is None:
-        if dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"):
+        if dataclasses.is_dataclass(cls) or hasattr(cls, "_fields") or config_of(cls):
             CLASSES[class_name(cls)] = CLASSES[name or class_name(cls)] = cls
             return cls
         if issubclass(cls, enum.Enum):

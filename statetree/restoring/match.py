@@ -7,19 +7,29 @@ plain containers; each `match_*.py` has one other type of node.
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import is_dataclass
+from enum import Enum
 from typing import Any
 
 from ..arrays.jobs import run_jobs
 from ..arrays.kinds import kind_of
 from ..arrays.local import is_array
 from ..arrays.source import Source
+from ..live.objects import Suppliers, is_plain_object, mark_shared, object_state
 from ..live.protocol import Live
 from ..live.registry import CLASSES, bridge_of, maker
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Spec
-from ..tree.codec import class_name
-from ..tree.nodes import Children, children, descend, is_keyed, keyed_like, unwrap, walk
+from ..tree.classes import EnumValue, as_member_of
+from ..tree.nodes import (
+    Children,
+    children,
+    descend,
+    is_keyed,
+    keyed_like,
+    takes_any_keys,
+    unwrap,
+    walk,
+)
 from ..tree.opaque import Opaque
 from ..tree.outline import describe
 from ..tree.paths import Path, Selection, shown
@@ -27,6 +37,7 @@ from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
+from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object
 from .match_ranks import match_per_rank, own_value, replace_by_rank
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report
@@ -71,6 +82,7 @@ class Matcher:
         self.models: list[PutModel] = []
         self.maybe_meta: list[tuple[Path, Any]] = []
         self.lacking: list[tuple[Hashable, Path]] = []  # arrays that only a tie can still fill
+        self.suppliers = Suppliers()
         self._warnings: Warnings = {}
         self._classes = dict(CLASSES)
         self._above: tuple[int, ...] = ()
@@ -117,7 +129,10 @@ class Matcher:
             return match_array(self, target, source, path)
         live = self.open_live(target)
         if live is not None or isinstance(target, ModelState):
-            return match_live(self, target, live, source, path)
+            self.suppliers.stack.append(target)
+            step = match_live(self, target, live, source, path)
+            self.suppliers.stack.pop()
+            return step
         if isinstance(target, OptimizerState) and not self.pure and self.selected(target, path):
             raise TypeError(
                 f"{shown(path)} is a captured optimizer, a record of one moment that cannot be "
@@ -126,7 +141,7 @@ class Matcher:
         if source is ABSENT:
             return self.missing(target, path)
         below = children(target)
-        if below is None and path in self.selection:
+        if below is None and path in self.selection and not _has_attributes(source):
             _require_plain(target, path)
         if below is None or self._is_placeholder(target, path):
             step = self.replace(target, source, path)
@@ -137,9 +152,12 @@ class Matcher:
         """Whether the container `target` is replaced whole, rather than matched key by key."""
         if isinstance(target, State):
             return self.pure and not target
-        if is_keyed(target):
-            # `like` selects at any depth, and the root is always strict.
-            return not target if self.pure else bool(path) and not _has_targets(target, path)
+        if is_keyed(target) and self.pure:  # `like` selects at any depth
+            return not target
+        if takes_any_keys(target):
+            if self.pure:
+                return not children(target)
+            return (bool(path) or not is_keyed(target)) and not _has_targets(target, path)
         return type(target) in (list, tuple, deque) and not _has_targets(target, path)
 
     def _match_container(self, target: Any, below: Children, source: Any, path: Path) -> Step:
@@ -148,6 +166,8 @@ class Matcher:
             wanted = "dict" if is_keyed(target) else type(target).__name__
             return self.other_type(target, source, path, f"a {wanted}")
         saved = keyed_like(target, below, source, saved)
+        if not isinstance(target, dict):
+            lend_classes([target], self._classes)
         with self._inside(target, path):
             steps = {k: self.match(v, saved.get(k, ABSENT), (*path, k)) for k, v in below.items()}
         for key, child in saved.items():
@@ -173,20 +193,31 @@ class Matcher:
             return (allocate and allocate(source, path)) or new_array(self, old, source, path)
         if type(source) is ByRank or isinstance(source, PerRank):
             return replace_by_rank(self, old, source, path, allocate)
+        if _has_attributes(source):
+            return replace_object(self, old, source, path, allocate)
+        saved = children(source)
+        if saved is None and self.suppliers.stack and is_plain_object(source):  # one in memory
+            state = mark_shared(object_state(source), source)
+            return replace_object(self, old, state, path, allocate, type(source))
+        return self.replace_children(old, source, saved, path, allocate)
+
+    def replace_children(
+        self, old: Any, source: Any, saved: Children | None, path: Path, allocate: Allocate | None
+    ) -> Step:
+        """`replace`, for a plain value or for a node whose children are `saved`."""
         below = (None if old is ABSENT or is_array(old) else children(old)) or {}
         kept = [key for key, child in below.items() if not self.selected(child, (*path, key))]
         if not self.selected(source, path) and len(kept) == len(below):
             return Keep(old)
-        saved = children(source)
         if saved is None:
             return self._replace_value(old, source, path)
 
         self.report.loaded |= not saved
-        for node in (old, *below.values()):
-            if is_dataclass(type(node)) or (isinstance(node, tuple) and hasattr(node, "_fields")):
-                self._classes.setdefault(class_name(type(node)), type(node))
-        if isinstance(source, Group):
+        lend_classes((old, *below.values()), self._classes)
+        if isinstance(source, dict):
             saved = keyed_like(old, below, source, saved)
+            if not members_fit(self, saved, path):
+                return Keep(old)
         with self._inside(source, path):
             steps = {
                 key: self.replace(below.get(key, ABSENT), child, (*path, key), allocate)
@@ -194,11 +225,19 @@ class Matcher:
             }
         steps |= {key: Keep(below[key]) for key in kept if key not in saved}
         if isinstance(source, Group):
+            name = source.meta.get("class")
+            if (
+                name
+                and name not in self._classes
+                and (kind := self.suppliers.find(name, None, name))
+            ):
+                self._classes[name] = kind
             return SavedNode(source, steps, old)
         if isinstance(source, ObjectState) and "type" in source.meta:
-            if make := maker(source.meta["type"]):
+            is_member = isinstance(old, Enum) and type(old).__name__ == source.meta["type"]
+            if make := maker(source.meta["type"]) or (type(old) if is_member else None):
                 return MakeObject(make, Node(source, steps))
-            self.warn("Their types are not registered, so these are loaded as their state", path)
+            self.warn(NOT_REGISTERED, path)
         return Node(source, steps)
 
     def _replace_value(self, old: Any, source: Any, path: Path) -> Step:
@@ -207,6 +246,10 @@ class Matcher:
                 return self.misfit(path, f"saved as {source}", old)
             text = "statetree does not read these pickled objects, so they are placeholders"
             self.warn(text, path)
+        if isinstance(source, Enum | EnumValue | set | frozenset):
+            source = as_member_of(type(old), source)
+            if not members_fit(self, [source], path):
+                return Keep(old)
         self.report.loaded = True
         return Value(source)
 
@@ -288,6 +331,11 @@ def _is_target(node: Any) -> bool:
     if type(node) in (int, float, str, bool, dict, list, tuple):
         return False
     return is_array(node) or isinstance(node, Spec | PerRank | State) or bool(bridge_of(node))
+
+
+def _has_attributes(source: Any) -> bool:
+    """Whether `source` was saved from a plain object."""
+    return type(source) is ObjectState and "module" in source.meta
 
 
 def _has_targets(node: Any, path: Path) -> bool:

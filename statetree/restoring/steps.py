@@ -16,8 +16,9 @@ from ..arrays.source import Source
 from ..live.protocol import Live, LiveModel
 from ..sharding.box import Box
 from ..sharding.spec import Spec
+from ..tree.classes import with_attributes
 from ..tree.codec import class_name, ungroup
-from ..tree.nodes import Children, children, is_keyed, rebuild, refill
+from ..tree.nodes import Children, children, rebuild, refill, takes_any_keys
 from ..tree.paths import Path, shown
 from ..tree.states import Group, ModelState, State
 from ..tree.values import TorchValue
@@ -86,6 +87,7 @@ class Done:
     plan: RestorePlan
     arrays: dict[Fill, Any]
     refilled: set[int] = field(default_factory=set)  # the ids of placeholders that have been used
+    shared: dict[str, Any] = field(default_factory=dict)  # plain objects with several paths
 
 
 def put_back(plan: RestorePlan, arrays: dict[Fill, Any]) -> Any:
@@ -165,7 +167,7 @@ class SavedNode(Step):
             return Counter(new)
         node = ungroup(self.group, new, done.plan.classes)
         if type(node) is dict and meta.get("class") == class_name(type(old)):
-            if is_keyed(old) or list(new) == list(children(old) or ()):
+            if takes_any_keys(old) or list(new) == list(children(old) or ()):
                 return rebuild(old, new)
         if isinstance(node, defaultdict) and isinstance(old, defaultdict):
             node.default_factory = old.default_factory
@@ -181,6 +183,19 @@ class MakeObject(Step):
 
     def run(self, done: Done) -> Any:
         return self.make(self.state.run(done).unwrap())
+
+
+@dataclass(frozen=True)
+class NewObject(Step):
+    """An instance of a plain class. Those with one `shared` mark were one object."""
+
+    kind: type
+    attributes: Step
+    shared: str | None
+
+    def run(self, done: Done) -> Any:
+        obj = with_attributes(self.kind, self.attributes.run(done))
+        return obj if self.shared is None else done.shared.setdefault(str(self.shared), obj)
 
 
 @dataclass(frozen=True)
@@ -206,7 +221,7 @@ def _refilled(value: Any, target: Any, used: set[int]) -> Any:
         target.clear()
         (target.update if type(target) is set else target.extend)(value)
         return target
-    is_alike = type(value) is type(target) or (type(value) is dict and is_keyed(target))
+    is_alike = type(value) is type(target) or (type(value) is dict and takes_any_keys(target))
     if not is_alike or (old := children(target)) is None:
         return value
     attribute = {"deque": "maxlen", "OrderedDict": "_metadata"}.get(type(target).__name__)
@@ -214,7 +229,7 @@ def _refilled(value: Any, target: Any, used: set[int]) -> Any:
         return value
     used.add(id(target))
     new = children(value) or {}
-    if not (is_keyed(target) or type(target) in (list, deque)) and new.keys() != old.keys():
+    if not (takes_any_keys(target) or type(target) in (list, deque)) and new.keys() != old.keys():
         return value
     return refill(target, {k: _refilled(v, old.get(k), used) for k, v in new.items()})
 

@@ -7,11 +7,11 @@ import dataclasses
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, get_args
 
 from ..sharding.ranks import ByRank, PerRank, Policy
+from .configs import config_of, omegaconf_class
 from .nodes import (
     MAX_DEPTH,
     SCALARS,
@@ -131,7 +131,6 @@ def _key(key: Hashable, path: Path) -> Doc:
         return encode_value(key)
     except Unstorable:
         why = f"a {type(key).__name__}, which cannot be stored. Use a name as the key."
-        why = _unstorable(key, path) if isinstance(key, Enum) else why
         raise TypeError(f"{shown(path)} has a key that is {why}") from None
 
 
@@ -144,8 +143,6 @@ def _unstorable(value: Any, path: Path) -> str:
     if isinstance(value, type | FunctionType | BuiltinFunctionType | MethodType):
         what = f"the {'class' if isinstance(value, type) else 'function'} {value.__name__}"
         fix = "Save its name instead, or statetree.register the type that holds it."
-    elif isinstance(value, Enum):
-        what, fix = f"a {name}", f"Register it first: statetree.register({name})."
     else:
         what = f"a {name}"
         fix = (
@@ -259,8 +256,11 @@ def ungroup(group: Group, below: Children, classes: Mapping[str, type[Any]]) -> 
         return _DICTS[name](below)
     if name == "defaultdict":
         return defaultdict(_FACTORIES.get(group.meta.get("factory", "")), below)
-    kind = classes.get(name) if name else None
-    if kind is not None and dataclasses.is_dataclass(kind):
+    kind = (classes.get(name) or omegaconf_class(name)) if name and classes else None
+    if kind is not None and (config := config_of(kind)):
+        if (node := config.make(kind, below)) is not None:
+            return node
+    elif kind is not None and dataclasses.is_dataclass(kind):
         fields = {field.name: field for field in dataclasses.fields(kind)}
         unset = {name for name, field in fields.items() if not field.init}
         if fields.keys() - unset <= below.keys() <= fields.keys():

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from enum import Enum
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol, Self, TypeVar
@@ -18,6 +19,8 @@ import optree
 from ..sharding.ranks import ByRank, PerRank
 from ..sharding.spec import Shard, Spec
 from . import jax_nodes
+from .classes import as_member_of
+from .configs import config_of
 from .paths import Path, shown
 from .states import Group, State
 
@@ -86,6 +89,8 @@ def children(node: Any) -> Children | None:
     if is_registered_node(node):
         level = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
         return dict(zip(level.entries, level.children, strict=True))
+    if config := config_of(kind):
+        return config.children(node)
     if dataclasses.is_dataclass(node):
         names = (field.name for field in dataclasses.fields(node))
         return {name: getattr(node, name) for name in names if hasattr(node, name)}
@@ -113,6 +118,8 @@ def rebuild(node: Any, new: Children) -> Any:
     if is_registered_node(node):
         level = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
         return level.unflatten_func(level.metadata, list(new.values()))
+    if config := config_of(kind):
+        return config.rebuild(node, new)
     if isinstance(node, tuple):
         return node._make(new.values())  # type: ignore[attr-defined]
     if isinstance(node, PerRank) or dataclasses.is_dataclass(node):
@@ -142,6 +149,8 @@ def refill(node: Any, new: Children) -> Any:
         node.extend(new.values())
     elif isinstance(node, State) or is_registered_node(node):
         return rebuild(node, new)
+    elif config := config_of(type(node)):
+        return config.fill(node, new)
     elif isinstance(node, PerRank) or _is_mutable_dataclass(node):
         with_fields(node, new)
     elif isinstance(node, MutableMapping):
@@ -169,6 +178,12 @@ def is_keyed(node: Any) -> bool:
     )
 
 
+def takes_any_keys(node: Any) -> bool:
+    """Whether `node` is a mapping, or a config whose keys are as free as a mapping's."""
+    config = None if isinstance(node, dict) else config_of(type(node))
+    return config.is_open(node) if config and not is_registered_node(node) else is_keyed(node)
+
+
 def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Children:
     """`saved`, the children of `source`, under the keys that `target` has for them."""
     if type(source) in (list, tuple) and isinstance(target, tuple) and hasattr(target, "_fields"):
@@ -177,6 +192,9 @@ def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Ch
     if below and isinstance(source, Group) and source.meta.get("text_keys"):
         mine = {str(key): key for key in below}
         return {mine.get(str(key), key): child for key, child in saved.items()}
+    for kind in set(map(type, below)):
+        if issubclass(kind, Enum):
+            saved = {as_member_of(kind, key): child for key, child in saved.items()}
     return saved
 
 
@@ -287,13 +305,18 @@ class Opened:
         self.parts = list(below.values()), record, tuple(below)
 
 
-def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any], Structure]:
+def flatten(
+    tree: Any,
+    capture: Callable[[Any], Any] = unwrap,
+    in_state: Callable[[Any], Any] | None = None,
+) -> tuple[list[Any], Structure]:
     """The leaves in order, `None` among them, and the structure, whose `unflatten` undoes this.
 
-    `capture` gives the node to take in place of an object, such as a model's state.
+    `capture` gives the node to take in place of an object, such as a model's state. Inside
+    such a state, `in_state` does.
     """
 
-    def visit(node: Any, depth: int) -> tuple[list[Any], Structure]:
+    def visit(node: Any, depth: int, capture: Callable[[Any], Any]) -> tuple[list[Any], Structure]:
         found, structure = optree.tree_flatten(
             node, is_foreign, none_is_leaf=True, namespace=OWN_NAMESPACE
         )
@@ -307,19 +330,21 @@ def flatten(tree: Any, capture: Callable[[Any], Any] = unwrap) -> tuple[list[Any
             elif type(leaf := capture(leaf)) in ARRAY_TYPES or (below := children(leaf)) is None:
                 leaves.append(leaf)
             else:
+                is_state = isinstance(leaf, State) and type(leaf) is not Group
                 if type(leaf) not in _NATIVE:
                     leaf = Opened(Branch(leaf, tuple(below)), below)
-                inner, parts[i] = visit(leaf, depth + 1)
+                inner, parts[i] = visit(leaf, depth + 1, (is_state and in_state) or capture)
                 leaves += inner
         if any(part is not _LEAF for part in parts):
             structure = structure.transform(None, partial(next, iter(parts)))
         return leaves, structure
 
     try:
-        return visit(tree, 0)
+        return visit(tree, 0, capture)
     except RecursionError:
         # This walk knows paths, so its error says where the cycle is.
-        fold(tree, lambda *_: None, lambda *_: None, lambda _, node: children(capture(node)))
+        opened = in_state or capture
+        fold(tree, lambda *_: None, lambda *_: None, lambda _, node: children(opened(node)))
         raise
 
 

@@ -9,12 +9,14 @@ import struct
 import sys
 from collections.abc import Callable
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from ..sharding.spec import ML_DTYPES, as_dtype
+from .classes import EnumValue
 
 Doc = Any  # a JSON value
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
@@ -165,8 +167,19 @@ def encode_value(value: Any) -> Doc:
         if value.isascii() or json.loads(json.dumps(value)) == value:
             return value
         return {"type": "str", "value": to_base64(value.encode("utf-8", "surrogatepass"))}
+    if isinstance(value, Enum | EnumValue):
+        return _member(EnumValue.of(value))
     tag, doc = _tagged(value)
     return {"type": tag, "value": doc}
+
+
+def _member(member: EnumValue) -> Doc:
+    """An int or a str with one more field, which a reader that knows no enums ignores."""
+    names = [member.module, member.qualname, member.name]
+    if type(member.value) is int:
+        return {"type": "int", "value": hex(member.value), "enum": names}
+    data = str(member.value).encode("utf-8", "surrogatepass")
+    return {"type": "str", "value": to_base64(data), "enum": names}
 
 
 def _tagged(value: Any) -> tuple[str, Doc]:
@@ -199,6 +212,10 @@ def decode_value(doc: Doc) -> Any:
         raise ValueError("a list stands where a single value belongs")
     if type(doc) is not dict:
         return doc
+    if "enum" in doc:
+        module, qualname, name = doc["enum"]
+        value = decode_value({"type": doc["type"], "value": doc["value"]})
+        return EnumValue(str(module), str(qualname), name and str(name), value).resolve()
     if doc["type"] == "str":
         return from_base64(doc["value"]).decode("utf-8", "surrogatepass")
     if doc["type"] not in _DECODERS:

@@ -1,7 +1,6 @@
 """`restore`: what is filled, what is replaced, what is refused, and what the errors say."""
 
 import dataclasses
-import enum
 import re
 import threading
 from collections import OrderedDict, defaultdict
@@ -208,10 +207,6 @@ def test_arguments_in_the_wrong_order_are_a_type_error(old, path):
             st.restore(*arguments)
 
 
-class Color(enum.Enum):
-    RED = 1
-
-
 def cycle():
     inner = {"x": torch.ones(1)}
     inner["self"] = [inner]
@@ -223,7 +218,6 @@ def cycle():
     [
         (threading.Lock(), TypeError, r"a/0 is a lock.*statetree.register\(lock"),
         (lambda: 0, TypeError, "a/0 is the function <lambda>"),
-        (Color.RED, TypeError, r"a/0 is a Color.*statetree.register\(Color\)"),
         ({object(): 1}, TypeError, "a/0 has a key that is a.? object"),
         (np.array([None]), TypeError, "a/0.*object"),
         (torch.ones(2, 2).to_sparse_coo().to_dense().to_mkldnn(), TypeError, "a/0.*layout"),

@@ -106,9 +106,10 @@ def test_load_from_checkpoint_builds_the_module_and_warns_of_what_it_lacks(launc
             return Odd(*given, args=argparse.Namespace(a=1), scale=torch.ones(2))
 
         trained, said = r.warned(lambda: r.fit("single", 1, model=model))
-        assert "['act', 'args'] cannot be stored" in said
+        assert "['act'] cannot be stored" in said
         loaded = r.ours.load_from_checkpoint(Odd, LAST, seed=5)
         assert (loaded.hparams.seed, loaded.hparams.scale.tolist()) == (5, [1, 1])
+        assert loaded.hparams.args == argparse.Namespace(a=1)
         np.testing.assert_array_equal(task.outputs(loaded), trained)
         with pytest.raises(IsADirectoryError):
             Odd.load_from_checkpoint(LAST)

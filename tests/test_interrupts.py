@@ -7,11 +7,13 @@ import random
 import shutil
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
 
 import statetree as st
+from tests.faults import file_size_limit
 from tests.interrupts import AtLine
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -193,3 +195,37 @@ def test_after_ctrl_c_nothing_runs_and_the_next_save_is_whole(kind, sample, tmp_
 @pytest.mark.parametrize("kind", [Overwrite, BackgroundSave, Restore])
 def test_a_save_from_a_signal_handler_is_right_or_refused(kind, sample, tmp_path):
     print(at_each_line(kind, tmp_path, sample, save_in_handler), "lines")
+
+
+def test_a_read_that_is_stuck_past_the_timeout_never_reaches_the_target(tmp_path, monkeypatch):
+    st.save({"w": torch.ones(100)}, tmp_path / "c")
+    saved, target, gate = st.open(tmp_path / "c"), torch.zeros(100), threading.Event()
+
+    def like_a_hung_mount(real, fd, *arguments):
+        if len(arguments) > 2:  # the flag that asks only for what is cached
+            raise BlockingIOError
+        gate.wait()
+        return real(fd, *arguments)
+
+    for name in ("pread", "preadv"):
+        monkeypatch.setattr(os, name, partial(like_a_hung_mount, getattr(os, name)))
+    threads = set(threading.enumerate())
+    with pytest.raises(TimeoutError):
+        st.restore({"w": target}, saved, timeout=0.3)
+    gate.set()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
+    assert not target.any()
+    assert st.restore({"w": target}, saved)["w"].all()
+
+
+def test_each_run_of_a_process_has_its_own_errors(tmp_path):
+    first, second = st.Run(tmp_path / "first"), st.Run(tmp_path / "second")
+    with file_size_limit(1 << 16):
+        first.save(1, {"w": torch.ones(1 << 16)})
+        second.save(1, {"w": torch.ones(2)})
+        second.wait()
+    st.save({"w": torch.ones(2)}, tmp_path / "plain")
+    with pytest.raises(OSError, match="first"):
+        first.wait()
+    assert (first.steps(), second.steps()) == ([], [1])

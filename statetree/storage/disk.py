@@ -15,7 +15,7 @@ from functools import cache, lru_cache, partial
 from ..arrays.jobs import Job
 from ..arrays.source import Array
 from ..arrays.staging import HUGE, new_pages
-from .folder import LARGEST_REQUEST
+from .folder import LARGEST_REQUEST, Buffers, scatter
 
 LARGE = 1 << 20  # smaller files are not sent to the disk until the final sync
 MANY = 64  # with more files and folders than this, one sync of their file system is quicker
@@ -76,6 +76,7 @@ class Unsynced:
             yield from (Job(0, partial(fsync, f"{self._root}/{key}"), _THREADS) for key in keys)
 
 
+_WAITING_READ = 1 << 20  # bytes; the kernel reads ahead of them
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _NO_WAIT = 8  # RWF_NOWAIT, which a Python that was built for an old glibc lacks
 
@@ -120,6 +121,16 @@ def is_cached(fd: int, offset: int) -> bool:
     vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
     failed = _libc().preadv2(fd, vector, 1, ctypes.c_int64(offset), _NO_WAIT) < 0
     return not (failed and ctypes.get_errno() == errno.EAGAIN)
+
+
+def read_some(fd: int, buffers: Buffers, offset: int) -> int:
+    """As `preadv`. Only cached bytes are read in place, since a read that waits may be stuck."""
+    with suppress(OSError, NotImplementedError):
+        if got := os.preadv(fd, buffers, offset, _NO_WAIT):  # type: ignore[arg-type]
+            return got
+    data = os.pread(fd, min(sum(map(len, buffers)), _WAITING_READ), offset)
+    scatter(memoryview(data), buffers)
+    return len(data)
 
 
 @cache

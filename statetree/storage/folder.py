@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 from urllib.parse import unquote
 
-from ..arrays.jobs import Job
+from ..arrays.jobs import Job, require_wanted
 from ..arrays.source import Array
 from ..errors import CorruptError, Damaged
 from ..format.manifest import HEAD_BYTES, MANIFEST, MAX_BYTES, SAVE_ID, Manifest, decode
@@ -98,6 +98,14 @@ class Folder(ABC):
     def marker_owner(self, key: str) -> Owner:
         """Say whether the process that created the marker is alive, where its lock can tell."""
         return "unknown"
+
+
+def scatter(data: memoryview, buffers: Buffers) -> None:
+    """Fill `buffers` as far as `data` goes, unless the call gave up while it waited for that."""
+    require_wanted()
+    for buffer in buffers:
+        part, data = data[: len(buffer)], data[len(buffer) :]
+        memoryview(buffer)[: len(part)] = part  # type: ignore[arg-type]
 
 
 def locate(path: PathLike) -> Folder:

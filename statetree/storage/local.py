@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from ..arrays.jobs import THREADS, Job
 from ..arrays.source import Array
 from ..errors import Damaged
-from .disk import LEAST_DIRECT, Unsynced, fsync, read_direct
+from .disk import LEAST_DIRECT, Unsynced, fsync, read_direct, read_some
 from .drivers import open_driver, put
 from .folder import Buffers, Folder, Owner
 
@@ -126,7 +126,7 @@ class LocalFolder(Folder):
                 raise Damaged(f"has {size:,} bytes where {total:,} were saved")
             left = sum(map(len, buffers))
             while left:
-                got = os.preadv(fd, buffers, offset) if offset < size else 0  # type: ignore[arg-type]
+                got = read_some(fd, buffers, offset) if offset < size else 0
                 if not got:
                     raise Damaged("is cut short")
                 left, offset = left - got, offset + got

@@ -13,7 +13,7 @@ from ..arrays.jobs import Job, run_jobs
 from ..arrays.source import Array
 from ..errors import Damaged
 from .drivers import OutOfRange, Unsupported, open_driver, put, wait
-from .folder import Buffers, Folder
+from .folder import Buffers, Folder, scatter
 
 if TYPE_CHECKING:
     from tensorstore import KvStore
@@ -74,10 +74,7 @@ class RemoteFolder(Folder):
         return None if found.state == "missing" else found.value
 
     def read_into(self, key: str, offset: int, buffers: Buffers, total: int | None) -> None:
-        data = self.lend(key, offset, sum(map(len, buffers)), total, True).data
-        for buffer in buffers:
-            memoryview(buffer)[:] = data[: len(buffer)]  # type: ignore[arg-type]
-            data = data[len(buffer) :]
+        scatter(self.lend(key, offset, sum(map(len, buffers)), total, True).data, buffers)
 
     def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array:
         try:

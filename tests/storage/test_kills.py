@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import statetree as st
-from statetree.live import registry
+from statetree import late
 from statetree.storage.local import LocalFolder
 from tests.ranks import on_ranks
 from tests.storage.samples import (
@@ -47,7 +47,7 @@ def fork(work, *args):
 def import_everything(folder):
     import tensorstore  # noqa: F401
 
-    return registry.torch_bridge(), st.verify, st.restore, st.save_async, st.Run(folder).latest
+    return late.torch_bridge(), st.verify, st.restore, st.save_async, st.Run(folder).latest
 
 
 def seed_in(folder, truth):

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import statetree as st
-from statetree.storage import commit
 from statetree.storage.commit import Transaction
 from statetree.storage.folder import locate
 from tests.ranks import on_ranks
@@ -235,7 +234,7 @@ def test_other_objects_are_refused_and_neighbours_are_left_alone(s3, s3_url):
 
 
 def test_a_manifest_past_the_limit_is_not_downloaded(s3, s3_url, proxy, monkeypatch):
-    monkeypatch.setattr(commit, "MAX_BYTES", 100_000)
+    monkeypatch.setattr("statetree.storage.folder.MAX_BYTES", 100_000)
     s3.put(f"{s3_url}/statetree.json", bytes(100_001))
     with pytest.raises(st.CorruptError, match="limit"):
         st.open(s3_url)

@@ -6,7 +6,7 @@ or `Source` for its files. These names are not yet public: they may change in an
 
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, Job, run_jobs
-from .arrays.kinds import ArrayKind, Copy, Part, require_kind
+from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
 from .arrays.lazy import InlineArray, LazyArray, lazily
 from .arrays.local import (
     LocalArray,
@@ -45,6 +45,7 @@ from .storage.commit import Transaction, find_markers
 from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
+from .tree.classes import EnumValue
 from .tree.codec import MALFORMED, decode, encode, ungroup
 from .tree.nodes import (
     MAX_DEPTH,

@@ -1,6 +1,7 @@
 """The `statetree` command. Nothing here loads torch or tensorstore, so `ls` starts quickly."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -54,7 +55,17 @@ class Format(StrEnum):
     dcp = "dcp"
 
 
-_SUFFIXES = {".safetensors": Format.safetensors, ".pt": Format.torch, ".pth": Format.torch}
+_SUFFIXES = {
+    ".safetensors": Format.safetensors,
+    ".dcp": Format.dcp,
+    **dict.fromkeys((".pt", ".pth", ".bin", ".torch", ".pt.tar", ".pth.tar"), Format.torch),
+}
+# These promise a format that is not written here. Any other dot may just be part of a name.
+_OTHER_SUFFIXES = re.compile(
+    r"\.(np[yz]|h5|hdf5?|keras|onnx|gguf|ggml|msgpack|flax|orbax|pb|tflite|mlmodel|mlpackage|nemo"
+    r"|engine|pt[2el]|jit|torchscript|pdparams|distcp|safetensor|sft|pkl|pickle|joblib|mat|nc|zarr"
+    r"|json|ya?ml|csv|txt|parquet|arrow|zip|tar|tgz|gz|bz2|xz|zst|lz4|7z)$"
+)
 
 
 class Layout(StrEnum):
@@ -237,16 +248,18 @@ def convert(
     json: Json = False,
 ) -> None:
     """Copy a checkpoint: in part, in another dtype, in another layout or in another format."""
-    to = to or _SUFFIXES.get(os.path.splitext(destination)[1], Format.statetree)
+    to = to or _format_named_by(destination)
     if to is not Format.statetree and layout is not Layout.auto:
         raise ValueError(f"--layout is for statetree's own format, not for {to}.")
+    if step is not None and len(sources) > 1:
+        raise ValueError("--step is for one run folder, not for several files.")
     checkpoint = _open(sources[0], step) if len(sources) == 1 else open(sources)
     part = tree.select(checkpoint, only or None, skip=skip) if only or skip else checkpoint
     cast = None if dtype is None else _parse_float_dtype(dtype)
-    is_narrow = cast is not None and dtype_name(cast).startswith(("float16", "float8"))
-    if is_narrow and to is not Format.safetensors and _has_moments(part):
-        print_warning(f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
     if to is Format.statetree:
+        is_narrow = cast is not None and dtype_name(cast).startswith(("float16", "float8"))
+        if is_narrow and _has_moments(part):
+            print_warning(f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
         part = part if cast is None else _cast(part, cast)
         save(
             part,
@@ -257,7 +270,7 @@ def convert(
         )
     else:
         export(
-            part,
+            checkpoint.with_tree(unwrap(part)),
             destination,
             to.value,
             dtype=dtype,
@@ -289,6 +302,19 @@ def _message(error: Exception) -> str:
     if isinstance(error, StateTreeError | OSError | ValueError | TypeError | ImportError):
         return str(error).replace("overwrite=True", "--overwrite")
     return f"{type(error).__name__}: {error}"
+
+
+def _format_named_by(destination: str) -> Format:
+    name = destination.rstrip("/").lower()
+    for suffix, found in _SUFFIXES.items():
+        if name.endswith(suffix):
+            return found
+    if other := _OTHER_SUFFIXES.search(name):
+        raise ValueError(
+            f"{destination} ends in {other[0]}, a format that convert does not write. End it in "
+            ".safetensors or .pt, or choose the format with --to."
+        )
+    return Format.statetree
 
 
 def _all_globs(globs: list[str] | None, only: list[str] | None) -> list[str] | None:

@@ -50,6 +50,7 @@ from .tree.nodes import (
     MAX_DEPTH,
     Root,
     children,
+    fold,
     is_keyed,
     is_stateful,
     rebuild,

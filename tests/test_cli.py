@@ -219,6 +219,26 @@ def test_convert_takes_the_format_from_the_suffix_unless_told(run, shell):
     assert shell("convert run b.pt --to statetree --json")["format"] == "statetree"
 
 
+def test_convert_never_writes_our_format_under_the_name_of_another(run, shell):
+    for name, to in (("m.SAFETENSORS", "safetensors"), ("m.bin", "torch"), ("m.pth.tar", "torch")):
+        assert shell(f"convert run {name} --only model --json")["format"] == to
+        assert os.path.isfile(name) and st.open(name).metadata["job"] == "a"
+    for name in ("m.npz", "m.GGUF", "m.h5", "m.onnx", "m.pt.gz", "m.pkl"):
+        assert "does not write" in shell(f"convert run {name}", 2) and not os.path.exists(name)
+    assert shell("convert run llama-3.1-8b --json")["format"] == "statetree"
+
+
+def test_convert_keeps_the_header_of_safetensors(tmp_path, shell):
+    from safetensors import safe_open
+    from safetensors.numpy import save_file
+
+    header, out = {"lora_alpha": "16", "format": "np"}, tmp_path / "b.safetensors"
+    save_file({"a": W, "b": W}, tmp_path / "a.safetensors", header)
+    for options in ("--dtype bfloat16", "--only a --overwrite"):
+        assert not shell(f"convert {tmp_path}/a.safetensors {out} {options}")
+        assert safe_open(out, "np").metadata() == header
+
+
 def test_convert_warns_of_a_dtype_that_loses_adams_moments(path, shell):
     st.save({"w": W, "state": {"exp_avg_sq": W / 1e12}}, path)
     assert "moments to 0" in shell(f"convert {path} {path}1 --dtype float16")

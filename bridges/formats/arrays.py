@@ -12,6 +12,7 @@ from statetree.extend import (
     Box,
     CodedPiece,
     CorruptError,
+    Damaged,
     LazyArray,
     Shape,
     Source,
@@ -71,9 +72,7 @@ class Strided(Foreign):
         self.strides = c_strides(spec.shape) if strides is None else strides
         end = (offset + self._span(spec.shape)) * spec.dtype.itemsize
         if min((offset, *self.strides)) < 0 or (spec.size and end > storage.size):
-            raise ValueError(
-                f"an array {spec} does not fit the {storage.size:,} bytes saved for it"
-            )
+            raise Damaged(f"an array {spec} does not fit the {storage.size:,} bytes saved for it")
 
     def _span(self, shape: Shape) -> int:
         return 1 + sum((n - 1) * step for n, step in zip(shape, self.strides, strict=True))

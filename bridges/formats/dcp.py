@@ -3,11 +3,10 @@
 DCP keeps a flat list of leaves, and every dict key as text.
 """
 
+import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property, partial
-from itertools import accumulate
-from pathlib import Path as FilePath
 from typing import Any
 
 from statetree.extend import (
@@ -23,16 +22,14 @@ from statetree.extend import (
     Source,
     Spec,
     StateTreeError,
-    blocks,
-    dtype_name,
+    decode,
     run_jobs,
-    text,
 )
 
 from . import pickles, torch_save
-from .arrays import Foreign, Pieces, Reshaped, Storage
+from .arrays import Foreign, Pieces, Storage
 from .files import File
-from .pickles import Call, Record, Unreadable, instance, name_of
+from .pickles import Record, Unreadable, name_of
 from .tensors import dtype_of, shape_of
 
 METADATA = ".metadata"
@@ -40,8 +37,8 @@ BY_RANK = re.compile(r"__(\d+)\.metadata")  # with `use_collectives=False` each 
 LIGHTNING = "meta.pt"  # what Lightning saves beside its sharded arrays
 FILES = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp|meta\.pt")
 
-_PACKAGE = "torch.distributed.checkpoint"
-_CHUNK = 256 << 20  # dcp.load reads a chunk whole, on each rank that wants any of it
+PACKAGE = "torch.distributed.checkpoint"
+OUR_METADATA = "statetree_metadata"  # a checkpoint's metadata, in an attribute that DCP passes over
 
 Place = tuple[File, int, int]  # a file, an offset and a length
 
@@ -73,13 +70,14 @@ class _Chunk(Foreign):
         return self._tensor.coded(box)
 
 
-def read(folder: Folder, name: str) -> Any:
-    """The tree that the index `name` describes."""
+def read(folder: Folder, name: str) -> tuple[Any, Any]:
+    """The tree that the index `name` describes, and its metadata."""
     index = File(folder, name)
-    index.head()
+    if not index.head().startswith(b"\x80"):
+        raise CorruptError(f"{index} is damaged: it is not a pickle.")
     with index.parsing("its pickle"):
         metadata = pickles.parse(index.stream())
-        if name_of(metadata) != f"{_PACKAGE}.metadata.Metadata":
+        if name_of(metadata) != f"{PACKAGE}.metadata.Metadata":
             found = name_of(metadata) or type(metadata).__name__
             raise StateTreeError(f"{index} holds a pickled {found!r} in place of DCP's Metadata.")
         places = _places(index, folder, metadata.fields["storage_data"])
@@ -89,7 +87,7 @@ def read(folder: Folder, name: str) -> Any:
             tuple(paths.get(key, (key,))): _leaf(key, entry, places)
             for key, entry in metadata.fields["state_dict_metadata"].items()
         }
-        return _nest(leaves)
+        return _nest(leaves), decode(json.loads(metadata.fields.get(OUR_METADATA, "null"))) or {}
 
 
 def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[Hashable, Place]:
@@ -102,6 +100,8 @@ def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[H
             raise StateTreeError(
                 f"{folder} was saved through {transforms}, which only DCP itself can undo."
             )
+        if not where["length"]:
+            raise StateTreeError(f"{folder} has safetensors for chunks, which is not supported.")
         name, offset = where["relative_path"], what.get("offset")
         spans[what["fqn"], None if offset is None else shape_of(offset)] = where
         ends[name] = max(ends.get(name, 0), where["offset"] + where["length"])
@@ -116,9 +116,9 @@ def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[H
 
 
 def _leaf(key: str, entry: Record, places: Mapping[Hashable, Place]) -> Any:
-    if name_of(entry) == f"{_PACKAGE}.metadata.BytesStorageMetadata":
+    if name_of(entry) == f"{PACKAGE}.metadata.BytesStorageMetadata":
         return torch_save.read(*places[key, None])
-    if name_of(entry) != f"{_PACKAGE}.metadata.TensorStorageMetadata":
+    if name_of(entry) != f"{PACKAGE}.metadata.TensorStorageMetadata":
         return Opaque(name_of(entry))
     properties = entry.fields["properties"]
     try:
@@ -131,96 +131,6 @@ def _leaf(key: str, entry: Record, places: Mapping[Hashable, Place]) -> Any:
         if box.size:
             pieces.append((box, _Chunk(Spec(box.shape, dtype), key, places[key, box.offset])))
     return Pieces(Spec(shape_of(entry.fields["size"]), dtype), pieces)
-
-
-def by_key(tree: Mapping[Any, Any]) -> dict[str, tuple[Path, Any]]:
-    """The leaves, with their paths, under the dotted keys that DCP would give them."""
-    leaves: dict[str, tuple[Path, Any]] = {}
-    for path, leaf in _flatten(tree):
-        first, _ = leaves.setdefault(key := ".".join(map(str, path)), (path, leaf))
-        if first is not path:
-            raise ValueError(f"DCP would call both {text(first)} and {text(path)} {key!r}.")
-    return leaves
-
-
-def write(
-    leaves: Mapping[str, tuple[Path, Any]], folder: FilePath, advance: Callable[[int], None]
-) -> None:
-    entries, stored, name = {}, {}, "__0_0.distcp"
-    with open(folder / name, "wb") as out:
-
-        def append(value: Any, **index: Any) -> None:
-            start = out.tell()
-            torch_save.write(value, out, advance)
-            where = {"relative_path": name, "offset": start, "length": out.tell() - start}
-            place = instance(f"{_PACKAGE}.filesystem._StorageInfo", where)
-            stored[_of("MetadataIndex", **index)] = place
-
-        for key, (_, leaf) in leaves.items():
-            if not isinstance(leaf, Source):
-                entries[key] = _of("BytesStorageMetadata")
-                append(leaf, fqn=key)
-                continue
-            whole = Box.whole(leaf.spec.shape)
-            boxes = list(blocks(whole, _CHUNK // leaf.spec.dtype.itemsize)) or [whole]
-            entries[key] = _tensor_entry(leaf.spec, boxes)
-            starts = accumulate((box.size for box in boxes), initial=0)  # they follow in C order
-            for number, (box, start) in enumerate(zip(boxes, starts, strict=False)):
-                chunk = leaf if box == whole else Reshaped(leaf, box.shape, start)
-                append(chunk, fqn=key, offset=_size(box.offset), index=number)
-    metadata = _of(
-        "Metadata",
-        state_dict_metadata=entries,
-        planner_data={key: path for key, (path, _) in leaves.items()},
-        storage_data=stored,
-        version="1.0.0",
-    )
-    (folder / METADATA).write_bytes(pickles.dumps(metadata))
-
-
-def _of(kind: str, **fields: Any) -> Call:
-    return instance(f"{_PACKAGE}.metadata.{kind}", fields)
-
-
-def _size(shape: tuple[int, ...]) -> Call:
-    return Call("torch.Size", (shape,))
-
-
-def _tensor_entry(spec: Spec, boxes: list[Box]) -> Call:
-    properties = (
-        Call(f"torch.{dtype_name(spec.dtype)}"),
-        Call("torch.serialization._get_layout", ("torch.strided",)),
-        False,  # requires_grad
-        Call(f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING", (0,)),  # contiguous
-        False,  # pin_memory
-    )
-    return _of(
-        "TensorStorageMetadata",
-        properties=instance(f"{_PACKAGE}.metadata.TensorProperties", properties),
-        size=_size(spec.shape),
-        chunks=[
-            _of("ChunkStorageMetadata", offsets=_size(box.offset), sizes=_size(box.shape))
-            for box in boxes
-        ],
-    )
-
-
-def _flatten(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """As DCP does: it looks into every dict, and into the lists that hold a dict or a tensor."""
-    if isinstance(node, Mapping):
-        for key, child in node.items():
-            yield from _flatten(child, (*path, str(key)))
-    elif isinstance(node, list) and any(map(_opens_a_list, node)):
-        for place, child in enumerate(node):
-            yield from _flatten(child, (*path, place))
-    else:
-        yield path, node
-
-
-def _opens_a_list(item: Any) -> bool:
-    if isinstance(item, list):
-        return any(map(_opens_a_list, item))
-    return isinstance(item, Mapping | Source)
 
 
 class _Branch(dict[Any, Any]):
@@ -255,6 +165,11 @@ def _settle(node: Any) -> Any:
     # as a scheduler's milestones and an optimizer's positions are; a target's own keys decide.
     is_model = all(isinstance(child, Source) for child in below.values())
     return Group({key if is_model else int(key): below[key] for key in below}, {"text_keys": True})
+
+
+def keeps_keys(node: Mapping[str, Any]) -> bool:
+    """Whether reading gives a dict's keys back as they are, with none of the guesses above."""
+    return not _is_flat_optimizer(node) and list(_settle(_Branch(node))) == list(node)
 
 
 def _is_flat_optimizer(below: Mapping[str, Any]) -> bool:

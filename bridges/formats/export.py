@@ -2,11 +2,14 @@
 
 import re
 import warnings
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
+
+import numpy as np
 
 from statetree.extend import (
     Array,
@@ -23,12 +26,14 @@ from statetree.extend import (
     Progress,
     Source,
     Spec,
+    TorchValue,
     as_source,
     children,
     copy,
     dtype_name,
     encode,
     first_few,
+    fold,
     has_data,
     identity,
     is_array,
@@ -38,42 +43,58 @@ from statetree.extend import (
     rebuild,
     shown,
     text,
-    transform,
     ungroup,
     unwrap,
     versioned,
     walk,
 )
 
-from . import dcp, safetensors, staging, torch_save
+from . import dcp, dcp_writer, pickling, safetensors, staging, torch_save
 
 # Where trainers keep the model: our habit, Lightning's, Composer's, and PyTorch's two tutorials'.
 _MODEL_PATHS = "model", "state_dict", "state/model", "model_state_dict", "app/model"
 _HUB_FILES = re.compile(r"(\w+_)?config\.json|tokenizer.*")
 
 
+_CONTAINERS = dict, list, tuple, deque, OrderedDict, Counter
+
+_NOT_TENSORS = (
+    "load_state_dict will not take these sparse or subclassed tensors, which are exported as their "
+    "parts (restore the checkpoint into the model, and save that with torch)"
+)
+
+
 def write(
-    tree: Any, path: FilePath, to: str, dtype: DType | None, limit: int, overwrite: bool
+    tree: Any,
+    metadata: Mapping[Any, Any],
+    path: FilePath,
+    to: str,
+    dtype: DType | None,
+    limit: int,
+    overwrite: bool,
 ) -> None:
-    converter = _Converter(dtype)
+    converter = _Converter(to, dtype)
     stage: AbstractContextManager[FilePath] = staging.new_file(path, overwrite)
     saved: Any
     if to == "safetensors":
         saved = _named_arrays(tree, converter)
         safetensors.check(saved)
-        fill: Callable[..., object] = partial(safetensors.write, saved)
-        if path.suffix != ".safetensors":
+        header = safetensors.header_metadata(metadata, saved, lambda n, k: converter.note(n, (k,)))
+        fill: Callable[..., object] = partial(safetensors.write, saved, header)
+        if not path.name.lower().endswith(".safetensors"):
             stage = staging.new_folder(path, overwrite, safetensors.FILES, _HUB_FILES)
-            fill = partial(safetensors.write_folder, saved, limit)
+            fill = partial(safetensors.write_folder, saved, header, limit)
     elif to == "dcp":
         saved = converter.convert(tree)
         if not isinstance(saved, Mapping):
             raise TypeError("DCP holds a dict. Put the tree in one, under a name.")
+        for note, where in dcp_writer.differences(saved):
+            converter.note(note, where)
         stage = staging.new_folder(path, overwrite, dcp.FILES)
-        fill = partial(dcp.write, dcp.by_key(saved))
+        fill = partial(dcp_writer.write, dcp_writer.by_key(saved), metadata)
     else:
         saved = converter.convert(tree)
-        fill = partial(torch_save.write_file, saved)
+        fill = partial(torch_save.write_file, saved, metadata)
     sizes = {id(leaf): leaf.spec.nbytes for _, leaf in walk(saved) if isinstance(leaf, Source)}
     with stage as out, Progress("Exporting", sum(sizes.values())) as progress:
         for note, paths in converter.notes.items():
@@ -90,25 +111,36 @@ def write(
 class _Cast(Source):
     def __init__(self, source: Source, dtype: DType, path: Path) -> None:
         self.spec, self._source = Spec(source.spec.shape, dtype), source
-        self.path, self.overflowed = path, False
+        self.kind, self.path, self.overflowed = source.kind, path, False
 
     def read(self, box: Box, into: Array) -> None:
         copy(into, values := self._source.take(box))
-        if dtype_name(into.dtype) != "bfloat16" and overflowed(into, values):
+        has_range = dtype_name(into.dtype) == "bfloat16" and values.itemsize <= 4
+        if not has_range and overflowed(into, values):
             self.overflowed = True
 
 
 class _Converter:
-    """Gives built-in containers, plain values, and one source for each array or tie."""
+    """Gives built-in containers, plain values, and one source for each array or tie.
 
-    def __init__(self, dtype: DType | None) -> None:
-        self._dtype = dtype
-        self.notes: dict[str, list[Path]] = {}  # each warning, with the paths that it is about
+    Each step either keeps what it is given, as PyTorch's state dicts have it, or leaves a note.
+    """
+
+    def __init__(self, to: str, dtype: DType | None) -> None:
+        self._to, self._dtype = to, dtype
+        # Each warning, with the paths that it is about.
+        self.notes: dict[str, dict[Path, None]] = {}
         self._sources: dict[Hashable, Source] = {}
         self.casts: list[_Cast] = []
 
+    def note(self, text: str, *paths: Path) -> None:
+        self.notes.setdefault(text, {}).update(dict.fromkeys(paths))
+
     def convert(self, tree: Any, path: Path = ()) -> Any:
-        return transform(tree, self._leaf, _differs_by_rank, path, build=_container)
+        def expand(_: Path, node: Any) -> dict[Hashable, Any] | None:
+            return None if _differs_by_rank(node) else children(node)
+
+        return fold(tree, self._leaf, self._container, expand, path)
 
     def _leaf(self, path: Path, leaf: Any) -> Any:
         if is_array(leaf):
@@ -116,7 +148,52 @@ class _Converter:
         if _differs_by_rank(leaf):
             return self.convert(self._of_ranks(leaf, path), path)
         encode(leaf, root=path)  # raises for what is no plain value
-        return leaf
+        return self._plain(leaf, path)
+
+    def _plain(self, value: Any, path: Path) -> Any:
+        """A value or a key. torch.load takes no NumPy scalar unless told to run any pickle."""
+        if type(value) in (type(None), bool, float, str, TorchValue):
+            return value
+        if isinstance(value, np.generic) and value.dtype.kind not in "mM":
+            value = value.item()
+        if type(value) is tuple:
+            return tuple(self._plain(item, path) for item in value)
+        is_torchs = type(value).__module__ == "torch"
+        if self._to == "torch" and not (is_torchs or pickling.is_weights_only(value)):
+            self.note("torch.load needs weights_only=False for", path)
+        return value
+
+    def _container(self, path: Path, node: Any, below: dict[Any, Any]) -> Any:
+        if isinstance(node, Mapping) and not all(type(key) is str for key in below):
+            encode(dict.fromkeys(below), root=path)  # raises for a key that is no plain value
+            below = {self._plain(key, path): child for key, child in below.items()}
+        if isinstance(node, ModelState):
+            return versioned(below, node.meta["versions"]) if "versions" in node.meta else below
+        if isinstance(node, ObjectState):
+            return self._object(path, node.with_children(below))
+        if isinstance(node, OptimizerState):
+            if "other" in below:  # keys that are no parameters
+                below["state"] = below["state"] | below.pop("other")
+            return below
+        name = node.meta.get("class", "dict") if isinstance(node, Group) else type(node).__name__
+        if isinstance(node, Group) and name in ("dict", "OrderedDict", "Counter"):
+            return ungroup(Group(below, node.meta), below, {})
+        if type(node) is deque and self._to == "torch":
+            self.note("torch.load needs weights_only=False for", path)
+        if type(node) in _CONTAINERS:
+            return rebuild(node, below)
+        if self._to != "safetensors":  # which has no containers at all
+            self.note("These lose their class, and are exported as plain dicts", path)
+        return below
+
+    def _object(self, path: Path, state: ObjectState) -> Any:
+        if str(state.meta.get("type")).startswith("torch."):
+            self.note(_NOT_TENSORS, path)
+        elif "type" in state.meta:
+            self.note("These lose their class, and are exported as the values in them", path)
+        elif any(isinstance(x, Source) and x.kind != "torch" for _, x in walk(state)):
+            self.note("These objects will get tensors back in place of their arrays", path)
+        return state.unwrap()
 
     def _of_ranks(self, node: PerRank | ByRank, path: Path) -> Any:
         if isinstance(node, PerRank):
@@ -128,7 +205,7 @@ class _Converter:
             value = next(node.values[place] for place in node.which if place is not None)
         else:
             note, value = "These are exported as lists, with each rank's value", list(node)
-        self.notes.setdefault(note, []).append(path)
+        self.note(note, path)
         return value
 
     def _array(self, array: Any, path: Path) -> Source:
@@ -142,9 +219,14 @@ class _Converter:
                     f"{shown(path)} is sharded, and this process holds only a part of it. Save the "
                     "tree with statetree.save, and export the checkpoint from one process."
                 )
+            if spec.size and any(True for _ in source.coded(Box.whole(spec.shape))):
+                self.note("These low-bit arrays are exported as the floats they stand for", path)
             # A step count would not survive in 16 bits, and single numbers take no room.
             if self._dtype is not None and is_float(spec.dtype) and spec.shape:
                 self.casts.append(source := _Cast(source, self._dtype, path))
+                name = dtype_name(self._dtype)
+                if path[-1:] == ("exp_avg_sq",) and name.startswith(("float16", "float8")):
+                    self.note(f"{name} rounds Adam's small moments to 0: do not resume from", path)
             self._sources[key] = source
         return self._sources[key]
 
@@ -153,18 +235,10 @@ def _differs_by_rank(node: Any) -> bool:
     return isinstance(node, PerRank | ByRank)
 
 
-def _container(node: Any, below: dict[Any, Any]) -> Any:
-    if isinstance(node, ModelState):
-        return versioned(below, node.meta["versions"]) if "versions" in node.meta else below
-    if isinstance(node, ObjectState):
-        return node.with_children(below).unwrap()
-    if isinstance(node, OptimizerState) and "other" in below:  # keys that are no parameters
-        below["state"] = below["state"] | below.pop("other")
-    if isinstance(node, Group):
-        return ungroup(Group(below, node.meta), below, {})
-    if type(node).__module__ in ("builtins", "collections"):
-        return rebuild(node, below)
-    return below
+def _ends_walk(node: Any) -> bool:
+    """What is converted as a whole, and empty containers, which a walk would pass over."""
+    is_typed = isinstance(node, ObjectState) and "type" in node.meta
+    return is_typed or _differs_by_rank(node) or children(node) == {}
 
 
 def _named_arrays(tree: Any, converter: _Converter) -> dict[str, Source]:
@@ -173,12 +247,12 @@ def _named_arrays(tree: Any, converter: _Converter) -> dict[str, Source]:
     left_out = list(_tops(tree, root))
     arrays: dict[str, Source] = {}
     paths: dict[str, Path] = {}
-    for start, part in walk(node, _differs_by_rank):
+    for start, part in walk(node, _ends_walk):
         # An opaque leaf may be a tensor, so it is refused rather than left out.
-        if not (is_array(part) or isinstance(part, ByRank | PerRank | Opaque)):
+        if not (is_array(part) or isinstance(part, ByRank | PerRank | ObjectState | Opaque)):
             left_out.append((*root, *start))
             continue
-        for path, leaf in walk(converter.convert(part, (*root, *start)), path=start):
+        for path, leaf in walk(converter.convert(part, (*root, *start)), _ends_walk, start):
             name = ".".join(map(str, path))
             if not isinstance(leaf, Source):
                 left_out.append((*root, *path))
@@ -190,11 +264,20 @@ def _named_arrays(tree: Any, converter: _Converter) -> dict[str, Source]:
         raise ValueError("safetensors holds arrays by name, and the source has no named array.")
     if not isinstance(node, ModelState) and all(map(is_wrapped, arrays)):
         note = "from_pretrained will not know names with a wrapper's prefix (see tree.rename)"
-        converter.notes[note] = list(paths.values())[:1]
+        converter.note(note, next(iter(paths.values())))
+    if not (root or isinstance(node, ModelState) or _has_versions(node)):  # a model ties its own
+        first: dict[int, str] = {}
+        if tied := [paths[n] for n, x in arrays.items() if first.setdefault(id(x), n) != n]:
+            converter.note("Ties are stored once, so safetensors' load_file will not give", *tied)
     if left_out:
         what = f"only the model at {text(root)}" if root else "only arrays"
-        converter.notes[f"The safetensors hold {what}, and leave out"] = left_out
+        converter.note(f"The safetensors hold {what}, and leave out", *left_out)
     return arrays
+
+
+def _has_versions(node: Any) -> bool:
+    """Whether a dict came from `Module.state_dict`."""
+    return hasattr(node, "_metadata") or (isinstance(node, Group) and "versions" in node.meta)
 
 
 def _model_in(tree: Any) -> tuple[Path, Any]:

@@ -10,9 +10,20 @@ from pickle import UnpicklingError
 from typing import IO, Any
 from zipfile import BadZipFile
 
-from statetree.extend import MALFORMED, CorruptError, Damaged, Folder, LocalFolder, PathLike, locate
+from statetree.extend import (
+    MALFORMED,
+    CorruptError,
+    Damaged,
+    Folder,
+    LocalFolder,
+    PathLike,
+    StateTreeError,
+    locate,
+)
 
+_HEAD = 512
 _LFS = b"version https://git-lfs"
+_PARSE_ERRORS = *MALFORMED, BadZipFile, EOFError, MemoryError, NotImplementedError, UnpicklingError
 _SMALL = 32 << 10  # a part of a file that is read in one go
 
 
@@ -21,9 +32,10 @@ class File:
 
     def __init__(self, folder: Folder, key: str) -> None:
         self.url = f"{folder.url}/{key}".removeprefix("./")
+        self._is_linked = False
         if isinstance(folder, LocalFolder):
-            # Unlike in our own checkpoints, links are followed: a Hugging Face cache is all links.
-            root, key = os.path.split(os.path.realpath(os.path.join(folder.root, key)))
+            target = os.path.realpath(named := os.path.join(folder.root, key))
+            self._is_linked, (root, key) = target != named, os.path.split(target)
             folder = LocalFolder(root or "/")
         self._folder, self._key = folder, key
         self._version = folder.version(key)
@@ -43,6 +55,7 @@ class File:
     @staticmethod
     def named_by(index: object, folder: Folder, name: Any) -> "File":
         """A file of `folder` that `index` says is there."""
+        name = name.removeprefix("./") if isinstance(name, str) else name
         if not isinstance(name, str) or {"", ".", ".."} & set(name.split("/")) or "\0" in name:
             raise CorruptError(f"{index} names the file {name!r}, which is not in its folder.")
         file = File(folder, name)
@@ -84,7 +97,7 @@ class File:
 
     def head(self) -> bytes:
         """The first few bytes, which tell the format."""
-        head = self.read(0, 32 if self.reaches(32) else self.size)
+        head = self.read(0, _HEAD if self.reaches(_HEAD) else self.size)
         if not head:
             raise self.truncated("it is empty")
         if head.startswith(_LFS):
@@ -119,16 +132,25 @@ class File:
         return io.BufferedReader(_Part(self, start, length), 1 << (10 if self.is_local else 16))
 
     @contextmanager
-    def parsing(self, what: str) -> Iterator[None]:
-        """Inside this, whatever a malformed file can set off becomes a `CorruptError`."""
+    def parsing(self, what: str, is_sound: bool = False) -> Iterator[None]:
+        """Inside this, whatever a malformed file can set off becomes a `CorruptError`.
+
+        If a checksum has shown that it `is_sound`, the fault is ours, and the error says so.
+        """
         try:
             yield
-        except EOFError:
-            raise self.truncated(f"it ends in the middle of {what}") from None
-        except (*MALFORMED, BadZipFile, MemoryError, NotImplementedError, UnpicklingError) as error:
-            if "truncated" in str(error):
+        except Damaged as fault:
+            raise CorruptError(f"{self} is damaged: {fault}.") from None
+        except _PARSE_ERRORS as error:
+            # An error may quote the bytes that it met, and a link may lead to any file.
+            cause = type(error).__name__ if self._is_linked else repr(error)[:200]
+            if is_sound:
+                raise StateTreeError(
+                    f"{self} is whole, but {what} has a form that is not supported ({cause})."
+                ) from None
+            if isinstance(error, EOFError) or "truncated" in str(error):
                 raise self.truncated(f"it ends in the middle of {what}") from None
-            raise CorruptError(f"{self} is damaged: {what} cannot be read ({error!r}).") from None
+            raise CorruptError(f"{self} is damaged: {what} cannot be read ({cause}).") from None
 
 
 class _Part(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""Pickles, read without importing or calling anything that they name, and written likewise.
+"""Pickles, read without importing or calling anything that they name.
 
 Reading has two steps. `parse` turns every class and call into an inert `Record`. Then `Reader`
 builds values from the records that are on its allow-list, and makes the others opaque leaves.
@@ -7,25 +7,44 @@ builds values from the records that are on its allow-list, and makes the others 
 import datetime
 import pathlib
 import pickle
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache
 from typing import IO, Any
 
 import numpy as np
 
-from statetree.extend import MAX_DEPTH, InlineArray, Opaque, Spec, TorchValue, as_dtype, versioned
+from statetree.extend import (
+    MALFORMED,
+    MAX_DEPTH,
+    ML_DTYPES,
+    InlineArray,
+    Opaque,
+    Spec,
+    StateTreeError,
+    TorchValue,
+    as_dtype,
+    versioned,
+)
 
 STORAGE = "storage"  # the name of the records of persistent ids
 
 _MOVED = {
     "__builtin__": "builtins",
+    "copy_reg": "copyreg",
     "numpy.core.multiarray": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
     "pathlib._local": "pathlib",
+    "torch.distributed._shard.checkpoint.metadata": "torch.distributed.checkpoint.metadata",
 }
+# dill and cloudpickle define a class in the pickle itself, by a call that takes its name.
+_MAKES_CLASS = re.compile(
+    r"dill\._dill\._(create|load)_(type|namedtuple)"
+    r"|cloudpickle\.cloudpickle\._(make_skeleton_(class|enum)|builtin_type)"
+)
 _MOST_NODES = 20_000_000  # a few bytes of pickle can nest one list in itself to any size
 
 
@@ -33,6 +52,7 @@ class Record:
     """A call that a pickle asked for, and what it then did to the result. One subclass a name."""
 
     name: str
+    makes_class: bool
     find: Callable[[str], type["Record"]]
     args: tuple[Any, ...]
     state: Any = None
@@ -41,6 +61,8 @@ class Record:
     def __new__(cls, *args: Any, **_: Any) -> Any:
         if cls.name == "builtins.getattr" and isinstance(args[0], type):  # a nested class
             return cls.find(f"{name_of(args[0])}.{args[1]}")
+        if cls.makes_class:
+            return cls.find(next(arg for arg in args if isinstance(arg, str)))
         record = super().__new__(cls)
         record.args = args
         return record
@@ -78,7 +100,8 @@ def parse(stream: IO[bytes], storages: dict[str, Any] | None = None) -> Any:
 
     @cache
     def find(name: str) -> type[Record]:
-        return type("Record", (Record,), {"name": name, "find": staticmethod(find)})
+        facts = {"name": name, "makes_class": bool(_MAKES_CLASS.fullmatch(name))}
+        return type("Record", (Record,), facts | {"find": staticmethod(find)})
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -91,7 +114,8 @@ def parse(stream: IO[bytes], storages: dict[str, Any] | None = None) -> Any:
                 storages[saved[2]] = saved[1], saved[4]
             return find(STORAGE)(*saved)
 
-    return Unpickler(stream, encoding="utf-8").load()
+    # Python 2 had one type for text and for bytes. `_raw` gets the bytes back.
+    return Unpickler(stream, encoding="utf-8", errors="surrogateescape").load()
 
 
 class Unreadable(Exception):
@@ -101,8 +125,8 @@ class Unreadable(Exception):
 class Reader:
     """Builds values from what `parse` gave. `allowed` adds to the list of plain values below."""
 
-    def __init__(self, allowed: Mapping[str, Callable[[Any, Record], Any]]) -> None:
-        self._allowed = {**_VALUES, **allowed}
+    def __init__(self, where: object, allowed: Mapping[str, Callable[[Any, Record], Any]]) -> None:
+        self._where, self._allowed = where, {**_VALUES, **allowed}
         self._above: set[int] = set()
         self._nodes = 0
 
@@ -115,12 +139,18 @@ class Reader:
         if id(node) in self._above:
             return Opaque(name_of(node) or type(node).__name__, "it contains itself")
         if len(self._above) >= MAX_DEPTH or self._nodes > _MOST_NODES:
-            raise ValueError("its tree is too deep or too large")
+            raise StateTreeError(
+                f"{self._where} holds a tree of more than {MAX_DEPTH} levels or {_MOST_NODES:,} "
+                "values, which is not supported."
+            )
         self._above.add(id(node))
         try:
             return self._build(node)
         except Unreadable as why:
             return Opaque(*why.args)
+        except MALFORMED:  # another version of its library may have saved it, so this is no damage
+            name = name_of(node) or type(node).__name__
+            return Opaque(name, "it was pickled in a form that is not supported")
         finally:
             self._above.remove(id(node))
 
@@ -139,6 +169,10 @@ def _constant(name: str) -> Any:
     module, _, last = name.rpartition(".")
     if module == "torch" and last.startswith(("float", "bfloat", "int", "uint", "bool", "complex")):
         return TorchValue("dtype", last).resolve()
+    if module == "ml_dtypes" and last in ML_DTYPES:
+        return as_dtype(last).type
+    if module == "numpy" and last in np.sctypeDict and np.dtype(last).kind in "biufc":
+        return np.dtype(last).type
     return Opaque(name)
 
 
@@ -172,36 +206,62 @@ def _bytes(data: bytes | str = b"", encoding: str = "") -> bytes:
     return data.encode("latin1") if isinstance(data, str) else b"" + data
 
 
+def _raw(data: bytes | str) -> bytes:
+    return data.encode("utf-8", "surrogateescape") if isinstance(data, str) else data
+
+
+def _time(kind: type) -> Callable[..., Any]:
+    return lambda first, *rest: kind(_raw(first), *rest)
+
+
 def _dtype(read: Reader, record: Record) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.dtype(str(record.args[0]))
+    kind = read(record.args[0])
+    dtype: np.dtype[Any] = np.dtype(kind if isinstance(kind, type) else str(kind))
+    if dtype.name in ML_DTYPES:
+        return dtype
     if dtype.kind not in "biufcSU":
         raise Unreadable("NumPy value", f"its dtype is {dtype}")
-    return dtype.newbyteorder(record.state[1])
+    return dtype if record.state[1] in "<|" else dtype.newbyteorder(record.state[1])
 
 
 def _scalar(read: Reader, record: Record) -> Any:
-    dtype, data = _dtype(read, record.args[0]), read(record.args[1])
+    dtype, data = _dtype(read, record.args[0]), _raw(read(record.args[1]))
     return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
 
 
 def _array(read: Reader, record: Record) -> InlineArray:
+    axes = None
     if record.state:
         _, shape, kind, is_fortran, data = record.state
     else:
         data, kind, shape, is_fortran = *record.args[:3], record.args[3] == "F"
+        axes = record.args[4] if record.args[3] == "K" else None
     dtype = _dtype(read, kind)
     if dtype.kind in "SU":
         raise Unreadable("NumPy array", "it holds text")
-    values = np.frombuffer(read(data), dtype).reshape(shape, order="F" if is_fortran else "C")
-    return InlineArray(Spec(shape, as_dtype(dtype.name)), "numpy", values)
+    values = np.frombuffer(_raw(read(data)), dtype).reshape(shape, order="F" if is_fortran else "C")
+    values = values if axes is None else values.transpose(axes)
+    return InlineArray(Spec(values.shape, as_dtype(dtype.name)), "numpy", values)
+
+
+def _fraction(*args: Any) -> Fraction:
+    """Not `Fraction(text)`, which would work out "1e999999999"."""
+    return Fraction(*map(int, args[0].split("/") if isinstance(args[0], str) else args))
+
+
+def _deque(read: Reader, record: Record) -> deque[Any]:
+    given = record.args[0] if record.args else ()  # where Python 2 put the items
+    return deque(read([*given, *record.added]), *record.args[1:])
 
 
 _TIMES = datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone
 _VALUES: dict[str, Callable[[Reader, Record], Any]] = {
     **{
         f"{kind.__module__}.{kind.__name__}": _called(kind)
-        for kind in (set, frozenset, complex, range, Decimal, *_TIMES)
+        for kind in (set, frozenset, complex, range, Decimal)
     },
+    **{f"datetime.{kind.__name__}": _called(_time(kind)) for kind in _TIMES},
+    "fractions.Fraction": _called(_fraction),
     "builtins.xrange": _called(range),
     "builtins.bytes": _called(_bytes),
     "builtins.bytearray": _called(lambda *args: bytearray(_bytes(*args))),
@@ -213,7 +273,7 @@ _VALUES: dict[str, Callable[[Reader, Record], Any]] = {
     "collections.OrderedDict": _ordered,
     "collections.defaultdict": _default,
     "collections.Counter": lambda read, record: Counter(_entries(read, record)),
-    "collections.deque": lambda read, record: deque(read(list(record.added)), *record.args[1:]),
+    "collections.deque": _deque,
     "argparse.Namespace": lambda read, record: read(record.fields),
     "lightning.fabric.utilities.data.AttributeDict": _entries,
     "lightning_fabric.utilities.data.AttributeDict": _entries,
@@ -226,55 +286,3 @@ _VALUES: dict[str, Callable[[Reader, Record], Any]] = {
     "torch.device": _called(lambda *at: TorchValue("device", ":".join(map(str, at))).resolve()),
     "torch.torch_version.TorchVersion": _called(str),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """What `dumps` writes as a call of `name`, or as the bare name if there are no `args`."""
-
-    name: str
-    args: tuple[Any, ...] | None = None
-    state: Any = None
-    entries: Mapping[Any, Any] | None = None
-
-
-def instance(name: str, state: Any) -> Call:
-    """An object that is made without its `__init__`, and then given `state`."""
-    return Call(name, None, state)
-
-
-def dumps(value: Any, replace: Callable[[Any], Any] = lambda value: value) -> bytes:
-    """A pickle that may name what is not imported, as `Call`s. `replace` sees each value first."""
-
-    def pairs(entries: Mapping[Any, Any]) -> Iterator[bytes]:
-        for pair in entries.items():
-            yield from (*emit(pair[0]), *emit(pair[1]), pickle.SETITEM)
-
-    def emit(value: Any) -> Iterator[bytes]:
-        value = replace(value)
-        if type(value) is Call:
-            yield from call(value)
-        elif type(value) is dict:
-            yield from (pickle.EMPTY_DICT, *pairs(value))
-        elif type(value) in (list, tuple):
-            is_list = type(value) is list
-            yield pickle.EMPTY_LIST * is_list + pickle.MARK
-            for item in value:
-                yield from emit(item)
-            yield pickle.APPENDS if is_list else pickle.TUPLE
-        else:
-            yield pickle.dumps(value, 2)[2:-1]
-
-    def call(value: Call) -> Iterator[bytes]:
-        if value.name == STORAGE:
-            yield from (*emit(value.args), pickle.BINPERSID)
-            return
-        yield pickle.GLOBAL + "{0}\n{2}\n".format(*value.name.rpartition(".")).encode()
-        if value.args is not None:
-            yield from (*emit(value.args), pickle.REDUCE, *pairs(value.entries or {}))
-        elif value.state is not None:
-            yield pickle.EMPTY_TUPLE + pickle.NEWOBJ
-        if value.state is not None:
-            yield from (*emit(value.state), pickle.BUILD)
-
-    return b"".join([pickle.PROTO, b"\x02", *emit(value), pickle.STOP])

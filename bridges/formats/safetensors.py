@@ -27,12 +27,15 @@ _DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _TAGS = {name: tag for tag, name in _DTYPES.items()}
+_FRAMEWORKS = "pt", "tf", "flax", "mlx", "np"  # what a header's "format" may be
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
 def matches(head: bytes) -> bool:
-    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _LONGEST_HEADER
+    return (
+        head[8:].lstrip().startswith(b"{") and int.from_bytes(head[:8], "little") <= _LONGEST_HEADER
+    )
 
 
 def read(file: File) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -68,10 +71,47 @@ def check(arrays: Mapping[str, Source]) -> None:
     for name, source in arrays.items():
         if dtype_name(source.spec.dtype) not in _TAGS or name == _METADATA:
             raise TypeError(f"safetensors cannot hold {name}, an array {source.spec}.")
+        if not _is_utf8(name):
+            raise ValueError(f"safetensors cannot hold the name {name!r}, which is not UTF-8.")
+
+
+def header_metadata(
+    metadata: Mapping[Any, Any], arrays: Mapping[str, Source], note: Callable[[str, Any], None]
+) -> dict[str, str]:
+    """A checkpoint's metadata as the text that a header holds. `note` is told of each change."""
+    kept = {"format": "pt"}  # transformers refuses a file without this
+    for key, value in metadata.items():
+        name, written = str(key), value if type(value) is str else _json(value)
+        if (
+            (name == "format" and written not in _FRAMEWORKS)
+            or (name in arrays or written in arrays)  # it would be taken for a tie
+            or not _is_utf8(name + written)
+        ):
+            note("A safetensors header cannot hold this metadata", key)
+            continue
+        if type(key) is not str or type(value) is not str:
+            note("A safetensors header holds only text, so this metadata is written as JSON", key)
+        kept[name] = written
+    return kept
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(value, default=str)
+    except TypeError:  # a key that JSON does not have
+        return json.dumps(str(value))
+
+
+def _is_utf8(text: str) -> bool:
+    return not re.search("[\ud800-\udfff]", text)
 
 
 def write_folder(
-    arrays: Mapping[str, Source], limit: int, folder: Path, advance: Callable[[int], None]
+    arrays: Mapping[str, Source],
+    metadata: Mapping[str, str],
+    limit: int,
+    folder: Path,
+    advance: Callable[[int], None],
 ) -> None:
     """Shards of up to `limit` bytes, or of one array, and their index."""
     shards: list[dict[str, Source]] = [{}]
@@ -87,15 +127,20 @@ def write_folder(
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
-        files |= dict.fromkeys(write(shard, folder / file, advance), file)
+        files |= dict.fromkeys(write(shard, metadata, folder / file, advance), file)
     index = {"metadata": {"total_size": total}, "weight_map": files}
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write(arrays: Mapping[str, Source], path: Path, advance: Callable[[int], None]) -> list[str]:
+def write(
+    arrays: Mapping[str, Source],
+    metadata: Mapping[str, str],
+    path: Path,
+    advance: Callable[[int], None],
+) -> list[str]:
     """Write one file, and give the names that it stores: of tied ones, only the first."""
     first: dict[int, str] = {}
-    metadata = {"format": "pt"}  # transformers refuses a file without this
+    metadata = dict(metadata)
     for name, source in arrays.items():
         if first.setdefault(id(source), name) != name:
             metadata[name] = first[id(source)]
@@ -110,6 +155,11 @@ def write(arrays: Mapping[str, Source], path: Path, advance: Callable[[int], Non
     in_order = {_METADATA: metadata, **{name: entries[name] for name in first.values()}}
     header = json.dumps(in_order, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+    if len(header) > _LONGEST_HEADER:
+        raise ValueError(
+            f"A safetensors header has at most {_LONGEST_HEADER:,} bytes, and this one needs "
+            f"{len(header):,}. Export a folder with a smaller max_shard_size, or less metadata."
+        )
     with open(path, "wb") as out:
         out.write(len(header).to_bytes(8, "little") + header)
         for name in names:

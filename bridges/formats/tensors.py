@@ -4,11 +4,23 @@ from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any
 
-from statetree.extend import Box, CodedPiece, Coding, DType, Mesh, Shape, Spec, as_dtype, dtype_name
+from statetree.extend import (
+    Box,
+    CodedPiece,
+    Coding,
+    Damaged,
+    DType,
+    Mesh,
+    Shape,
+    Spec,
+    as_dtype,
+    dtype_name,
+)
 
 from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding
 from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided
-from .pickles import STORAGE, Call, Reader, Record, Unreadable, name_of
+from .pickles import STORAGE, Reader, Record, Unreadable, name_of
+from .pickling import Call
 
 _STORAGES = {
     "bool": "torch.BoolStorage",
@@ -32,8 +44,8 @@ _REBUILD = "torch._utils._rebuild_"
 class TensorReader(Reader):
     """Reads one file's pickle. `storage` finds the bytes that the pickle knows by a key."""
 
-    def __init__(self, storage: Callable[[str], Storage]) -> None:
-        super().__init__(_TENSORS)
+    def __init__(self, where: object, storage: Callable[[str], Storage | None]) -> None:
+        super().__init__(where, _TENSORS)
         self.storage = storage
         self.views: dict[Hashable, Strided] = {}  # equal views are one leaf, so that ties stay
 
@@ -83,7 +95,11 @@ def _tensor(read: TensorReader, record: Record) -> Strided:
     offset += view[0][1] if view and view[0] else 0
     flags = frozenset(flag for flag, on in dict(*rest[2:3]).items() if on)
     spec, strides = Spec(shape_of(size), dtype), shape_of(strides)
-    tensor = Strided(spec, read.storage(key), offset, strides, flags)
+    if (storage := read.storage(key)) is None:
+        raise Damaged("the bytes of a tensor are missing")
+    if not (spec.shape or storage.size):  # before torch 0.4, an empty tensor had no axes
+        spec, strides = Spec((0,), dtype), (1,)
+    tensor = Strided(spec, storage, offset, strides, flags)
     return read.views.setdefault((key, spec, offset, strides, flags), tensor)
 
 
@@ -175,6 +191,7 @@ _TENSORS: dict[str, Callable[[Any, Record], Any]] = {
     f"{_REBUILD}tensor_v3": _tensor,
     f"{_REBUILD}parameter": lambda read, record: read(record.args[0]),
     f"{_REBUILD}parameter_with_state": lambda read, record: read(record.args[0]),
+    "torch.nn.parameter.Parameter": lambda read, record: read((record.args or record.state)[0]),
     f"{_REBUILD}device_tensor_from_cpu_tensor": lambda read, record: read(record.args[0]),
     f"{_REBUILD}meta_tensor_no_storage": _refused("tensor", "it was saved from the meta device"),
     f"{_REBUILD}sparse_tensor": _refused("tensor", "it is sparse"),

@@ -1,58 +1,44 @@
 """`torch.save` files: a zip archive of one pickle and its storages, or the older plain stream."""
 
 import io
+import json
 import struct
 import zipfile
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from functools import cache, cached_property
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
+from statetree.extend import Source, StateTreeError, TorchValue, decode, dumps, encode
 
-from statetree.extend import CorruptError, Source, StateTreeError, TorchValue
-
-from . import pickles, tensors
+from . import pickles, pickling, tensors
+from .archives import HEADER, ZIP, Entry, open_archive
 from .arrays import Storage, contents
 from .files import File
-from .pickles import Call
+from .pickling import Call
 
-_ZIP = b"PK\x03\x04"
-_STREAM = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # the number that the first pickle holds
-_HEADER = 30  # bytes of a zip entry before its name
+_MAGIC = 0x1950A86A20F9469CFC6C  # the number that a plain stream's first pickle holds
 _ALIGN = 64  # of a storage in the file, so that torch can map it
+_METADATA = "statetree.json"  # a checkpoint's metadata, in an entry that torch passes over
 
 
-def matches(head: bytes) -> bool:
-    return head.startswith(_ZIP) or _STREAM in head
+def is_stream(head: bytes) -> bool:
+    return _MAGIC.to_bytes(10, "little") in head[:32] or head.startswith(b"L%dL" % _MAGIC)
 
 
 def read(file: File, start: int = 0, length: int | None = None) -> Any:
     """What was saved to a file, or to a part of one, with lazy arrays for tensors."""
+    stream = file.stream(start, length)
+    if stream.read(len(ZIP)) == ZIP:
+        return read_archive(file, open_archive(file, stream), start)[0]
+    stream.seek(0)
     with file.parsing("its pickle"):
-        stream = file.stream(start, length)
-        is_zip = stream.read(len(_ZIP)) == _ZIP
-        stream.seek(0)
-        return (_read_zip if is_zip else _read_stream)(file, start, stream)
+        return _read_stream(file, start, stream)
 
 
-class _Entry(Storage):
-    """A storage in a zip archive. Its header is read only once its bytes are wanted."""
-
-    @cached_property
-    def start(self) -> int:
-        header = self.file.read(self._start, _HEADER)
-        if not header.startswith(_ZIP):
-            raise CorruptError(f"{self.file} is damaged: a tensor is not where its index says.")
-        return self._start + _HEADER + int(sum(struct.unpack("<HH", header[-4:])))
-
-
-def _read_zip(file: File, start: int, stream: IO[bytes]) -> Any:
-    try:
-        archive = zipfile.ZipFile(stream)
-    except zipfile.BadZipFile:
-        raise file.truncated("the index at the end of its zip archive is missing") from None
+def read_archive(file: File, archive: zipfile.ZipFile, start: int = 0) -> tuple[Any, Any]:
+    """The tree in an archive that begins at `start`, and its metadata."""
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
         raise StateTreeError(f"{file} is a zip archive, but not one that torch.save wrote.")
@@ -65,17 +51,20 @@ def _read_zip(file: File, start: int, stream: IO[bytes]) -> Any:
     def whole(name: str) -> bytes:
         if not entries[name].CRC:  # torch can be told to leave checksums out
             del entries[name].CRC
-        return archive.read(entries[name])
+        with file.parsing("its pickle"):
+            return archive.read(entries[name])
 
     if "byteorder" in entries and whole("byteorder") != b"little":
         raise StateTreeError(f"{file} is big-endian. Load it with torch, and save it again.")
 
     @cache
-    def storage(key: str) -> Storage:
-        entry = entries[f"data/{key}"]
-        return _Entry(file, start + entry.header_offset, entry.file_size, entry.CRC)
+    def storage(key: str) -> Storage | None:
+        entry = entries.get(f"data/{key}")
+        return entry and Entry(file, start + entry.header_offset, entry.file_size, entry.CRC)
 
-    return tensors.TensorReader(storage)(pickles.parse(io.BytesIO(whole("data.pkl"))))
+    with file.parsing("its pickle", is_sound=bool(entries["data.pkl"].CRC)):
+        tree = tensors.TensorReader(file, storage)(pickles.parse(io.BytesIO(whole("data.pkl"))))
+        return tree, decode(json.loads(whole(_METADATA))) if _METADATA in entries else {}
 
 
 def _read_stream(file: File, start: int, stream: IO[bytes]) -> Any:
@@ -91,7 +80,7 @@ def _read_stream(file: File, start: int, stream: IO[bytes]) -> Any:
         storages[key] = Storage(file, at + 8, size)
         at += 8 + size
     file.require(at)
-    return tensors.TensorReader(storages.__getitem__)(saved)
+    return tensors.TensorReader(file, storages.get)(saved)
 
 
 class _Forward(io.RawIOBase):
@@ -109,12 +98,19 @@ class _Forward(io.RawIOBase):
         return count
 
 
-def write_file(value: Any, path: Path, advance: Callable[[int], None]) -> None:
+def write_file(
+    value: Any, metadata: Mapping[Any, Any], path: Path, advance: Callable[[int], None]
+) -> None:
     with open(path, "wb") as out:
-        write(value, out, advance)
+        write(value, out, advance, metadata)
 
 
-def write(value: Any, out: IO[bytes], advance: Callable[[int], None]) -> None:
+def write(
+    value: Any,
+    out: IO[bytes],
+    advance: Callable[[int], None],
+    metadata: Mapping[Any, Any] | None = None,
+) -> None:
     """Append to `out` what `torch.save(value)` would, holding one block of an array at a time."""
     sources: dict[int, tuple[str, Source]] = {}
 
@@ -124,13 +120,16 @@ def write(value: Any, out: IO[bytes], advance: Callable[[int], None]) -> None:
             return tensors.pickled(node.spec, key)
         return _as_pickled(node)
 
-    pickled, forward = pickles.dumps(value, replace), _Forward(out)
-    with zipfile.ZipFile(forward, "w") as archive:
-        for name, data in (("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")):
+    pickling.dump(value, pickled := io.BytesIO(), replace)
+    records = {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}
+    if metadata:
+        records[_METADATA] = dumps(encode(metadata))
+    with zipfile.ZipFile(forward := _Forward(out), "w") as archive:
+        for name, data in records.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
         for key, source in sources.values():
             entry, is_large = zipfile.ZipInfo(f"archive/data/{key}"), source.spec.nbytes >= 1 << 30
-            padding = -(forward.tell() + _HEADER + len(entry.filename) + 4 + 20 * is_large) % _ALIGN
+            padding = -(forward.tell() + HEADER + len(entry.filename) + 4 + 20 * is_large) % _ALIGN
             entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=is_large) as storage:
                 for block in contents(source):
@@ -144,12 +143,9 @@ def _as_pickled(node: Any) -> Any:
             return Call(f"torch.{node.value}")
         return Call(f"torch.{node.name}", (node.value,))
     if type(node) is OrderedDict:
-        return Call("collections.OrderedDict", (), vars(node) or None, node)
+        return Call("collections.OrderedDict", (), vars(node) or None, node.items())
     if type(node) is Counter:
         return Call("collections.Counter", (dict(node),))
     if type(node) is deque:
         return Call("collections.deque", (list(node), node.maxlen))
-    # torch.load takes neither of these unless it is told to run any pickle.
-    if type(node) is defaultdict:
-        return dict(node)
-    return node.item() if isinstance(node, np.number | np.bool_ | np.str_) else node
+    return node

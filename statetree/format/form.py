@@ -18,6 +18,7 @@ from ..sharding.shardings import BoxSharding, Sharding
 from ..sharding.spec import DType, Spec, as_dtype, dtype_name
 
 MAX_OBJECT = 1 << 31
+MAX_CHUNK = 16 << 20  # bytes: a chunk is held whole to check it, and a save's are under 1 MiB
 MAX_CHUNKS = 1 << 20  # in one object
 REMEMBERED = 64  # meshes, and sets of ranks
 
@@ -244,6 +245,10 @@ class Form:
             or (form.flat and form.coding)
         ):
             raise ValueError(f"an array {spec} has an impossible layout")
+        if (size := prod(form.chunk) * spec.dtype.itemsize) > MAX_CHUNK:
+            raise ValueError(
+                f"an array {spec} has chunks of {size:,} bytes, and the limit is {MAX_CHUNK:,}"
+            )
         if isinstance(form.sharding, BoxSharding):
             if fault := cover_fault(form.space.shape, list(form.touching(form.space))):
                 raise ValueError(f"the shards of an array {spec} {fault}")

@@ -28,6 +28,7 @@ MAX_RANKS_IMPLIED = 1 << 21  # in all the different meshes together
 
 _CHECKSUM = re.compile(rb'"crc32c":"([0-9a-f]{8})"')
 _VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})\b')
+_FORMAT = re.compile(rb'"format"\s*:\s*"statetree"')
 SAVE_ID = re.compile(rb'"id":"([0-9a-f]{32})"')
 HEAD_BYTES = 128  # the version, the checksum and the id lie in the first so many bytes
 _FOLDER = re.compile(r"arrays(?:\.([1-9]\d{0,17}))?", re.ASCII)
@@ -144,7 +145,8 @@ def _refuse_constant(name: str) -> None:
 def decode(data: bytes, where: object) -> Manifest:
     sound = _checksum_holds(data)
     version = _VERSION.search(data, 0, HEAD_BYTES)
-    if version and int(version[1]) > VERSION:
+    # The file may be a link to anything, so nothing is quoted from one that is not a manifest.
+    if version and int(version[1]) > VERSION and (sound or _FORMAT.search(data, 0, HEAD_BYTES)):
         newer = (
             f"{where} is in format version {int(version[1])}, which is newer than the version "
             f"{VERSION} that this statetree reads. Upgrade statetree to open it."

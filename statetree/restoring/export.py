@@ -1,5 +1,6 @@
 """`export`: a tree in another library's format."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from .. import late
 from ..sharding.spec import DType, as_dtype, is_float
 from ..storage.folder import PathLike, locate
 from ..storage.local import LocalFolder
-from .open import resolve
+from .open import Checkpoint, resolve
 
 FORMATS = ("safetensors", "torch", "dcp")
 
@@ -28,9 +29,11 @@ def export(
 
     - "safetensors": a folder of shards of up to `max_shard_size` with their index, or one file if
       `path` ends in ".safetensors". It holds the tree's model, with each tie stored once; a tree
-      without one gives all its arrays, under dotted paths. A warning names what is left out.
+      without one gives all its arrays, under dotted paths.
     - "torch": one file for `torch.load`.
     - "dcp": a folder for `torch.distributed.checkpoint.load`.
+
+    A warning names whatever the format cannot express. A checkpoint's metadata is kept.
 
     `dtype` casts the floating-point arrays that have one axis or more. This needs no process group,
     model code or torch, and holds a few blocks of one array at a time. The result appears whole or
@@ -43,7 +46,16 @@ def export(
         raise ValueError(f"export writes to a local path. Export there, and copy that to {folder}.")
     cast, limit = None if dtype is None else _float(dtype), _bytes(max_shard_size)
     tree = resolve(source)
-    late.module("bridges.formats").write(tree, Path(folder.root), to, cast, limit, overwrite)
+    metadata = tree.metadata if isinstance(tree, Checkpoint) else {}
+    late.module("bridges.formats").write(tree, metadata, _place(folder), to, cast, limit, overwrite)
+
+
+def _place(folder: LocalFolder) -> Path:
+    """A link to a file is itself replaced: what it leads to may be a cache's only copy."""
+    named = Path(os.path.expanduser(folder.url))
+    if named.is_symlink() and not named.is_dir():
+        return named.parent.resolve() / named.name
+    return Path(folder.root)
 
 
 def _float(dtype: Any) -> DType:

@@ -64,6 +64,7 @@ class Transaction:
         # The exception is generation 0, because that is where plain Zarr readers look.
         taken = {n for marker, ns in self._stale.items() for n in ns if n or marker not in dead}
         taken |= {n for n in map(generation_of, names) if n is not None} - freed
+        taken |= {n for n in freed if folder.has_links(folder_name(n))}  # never write through one
         taken |= {n for address, n in list(_abandoned) if address == folder.address}
         self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
         self.marker = "-".join(

@@ -42,6 +42,10 @@ class Folder(ABC):
     def keys(self, name: str) -> list[str]:
         """List every file under the sub-folder `name`. Links are not followed."""
 
+    def has_links(self, name: str) -> bool:
+        """Whether the sub-folder `name` is a symbolic link, or holds one."""
+        return False
+
     @abstractmethod
     def read(self, key: str, limit: int) -> bytes | None:
         """Return a whole file, or None if it is absent. Raises `Damaged` above `limit` bytes."""

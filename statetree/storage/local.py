@@ -45,7 +45,7 @@ class LocalFolder(Folder):
         self._store: KvStore | None = None
         self._lock = threading.Lock()
         self._unsynced = Unsynced(self.root)
-        self._checked_parents: set[str] = set()
+        self._plain_parents: set[str] = set()
         self._created_folders: list[str] = []
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -73,38 +73,43 @@ class LocalFolder(Folder):
             f"{top[cut:]}/{file}" for top, _, files in os.walk(self._path(name)) for file in files
         ]
 
-    def _open(self, key: str) -> tuple[int, int]:
-        """Return the descriptor and size of a regular file that really lies in this folder."""
-        path = self._path(key)
-        self._check_parents(key)
-        try:
-            fd = os.open(path, _READ)
-        except OSError as error:
-            if error.errno in (errno.ENAMETOOLONG, errno.ENXIO):
-                raise Damaged("is not a regular file") from None
-            if error.errno != errno.ELOOP:
-                raise
-            fd = os.open(self._resolve(path), _READ)
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode):
-            os.close(fd)
-            raise Damaged("is not a regular file")
-        return fd, status.st_size
+    def has_links(self, name: str) -> bool:
+        inside = (f"{top}/{n}" for top, a, b in os.walk(self._path(name)) for n in a + b)
+        return os.path.islink(self._path(name)) or any(map(os.path.islink, inside))
 
-    def _check_parents(self, key: str) -> None:
+    def _open(self, key: str) -> tuple[int, int]:
+        """Return the descriptor and size of a regular file.
+
+        Links are followed, since a download cache is all links and stamps prove whose bytes they
+        lead to. But their target is looked at first: merely opening a device can have an effect.
+        """
+        path = self._path(key)
+        try:
+            fd = None if self._has_linked_parent(key) else _open_unless_link(path)
+            if fd is None:
+                _require_regular(os.stat(path))
+                fd = os.open(path, _READ & ~os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno in (errno.ENAMETOOLONG, errno.ENXIO, errno.ELOOP):
+                raise Damaged("is not a regular file") from None
+            if error.errno == errno.ENOENT and os.path.islink(path):
+                raise Damaged("is a link to a file that is missing") from None
+            raise
+        try:
+            return fd, _require_regular(os.fstat(fd)).st_size
+        except Damaged:
+            os.close(fd)
+            raise
+
+    def _has_linked_parent(self, key: str) -> bool:
         unchecked = []
-        while (key := key.rpartition("/")[0]) and key not in self._checked_parents:
+        while (key := key.rpartition("/")[0]) and key not in self._plain_parents:
             unchecked.append(key)
         for parent in reversed(unchecked):
-            if os.path.islink(path := f"{self.root}/{parent}"):
-                self._resolve(path)
-            self._checked_parents.add(parent)
-
-    def _resolve(self, link: str) -> str:
-        target = os.path.realpath(link)
-        if not target.startswith(self.root + "/") or os.path.islink(target):
-            raise Damaged("lies behind a link that leads out of the checkpoint (copy with cp -rL)")
-        return target
+            if os.path.islink(f"{self.root}/{parent}"):
+                return True
+            self._plain_parents.add(parent)
+        return False
 
     def read(self, key: str, limit: int) -> bytes | None:
         try:
@@ -244,6 +249,21 @@ class LocalFolder(Folder):
         except OSError:
             return "unknown"
         return "dead"
+
+
+def _open_unless_link(path: str) -> int | None:
+    try:
+        return os.open(path, _READ)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            return None
+        raise
+
+
+def _require_regular(status: os.stat_result) -> os.stat_result:
+    if not stat.S_ISREG(status.st_mode):
+        raise Damaged("is not a regular file")
+    return status
 
 
 def _after(buffers: Buffers, count: int) -> Buffers:

@@ -1,4 +1,4 @@
-"""A checkpoint from a stranger runs no code, reads nothing outside itself, and costs little."""
+"""A checkpoint from a stranger runs no code, gives away no other file, and costs little."""
 
 import copy
 import json
@@ -170,14 +170,16 @@ def test_no_name_in_a_manifest_leads_out_of_the_folder(saved, outside):
         (saved / "statetree.json").write_bytes(sound)
 
 
-def test_no_link_leads_out_of_the_folder_and_no_pipe_blocks(saved, layout):
+def test_no_pipe_or_loop_of_links_blocks(saved, layout):
+    os.mkfifo(saved.parent / "pipe")
     inner = ["rows", "rows/c/0/0", "rows/zarr.json"]
     inner = inner if layout == "directory" else ["packs", "packs/0/0", "packs/0/index"]
     for name in ["statetree.json", "arrays", *(f"arrays/{name}" for name in inner)]:
         file = saved / name
         moved = file.rename(saved.parent / "outside")
         for replace in (
-            lambda at, to=moved: at.symlink_to(to),
+            lambda at: at.symlink_to(saved.parent / "pipe"),
+            lambda at: at.symlink_to(saved.parent / "nothing"),
             os.mkfifo,
             lambda at: at.symlink_to(at),
         ):
@@ -185,10 +187,10 @@ def test_no_link_leads_out_of_the_folder_and_no_pipe_blocks(saved, layout):
             with pytest.raises(st.CorruptError, match="link|regular file|missing"):
                 st.load(saved)
             file.unlink()
-        file.symlink_to(moved.rename(saved / "inside"))
+        file.symlink_to(moved)
         assert same(st.load(saved), whole(0))
         file.unlink()
-        (saved / "inside").rename(file)
+        moved.rename(file)
 
 
 def test_a_mark_that_is_a_pipe_does_not_block_a_save(saved):
@@ -230,6 +232,16 @@ def test_a_manifest_past_a_limit_is_refused_before_it_is_built(path):
     rewrite(path, doc | {"arrays": doc["arrays"] * 2})
     with refused("two arrays"):
         st.open(path)
+
+
+def test_a_huge_chunk_is_refused_with_the_limit(path, layout):
+    st.save({"w": np.ones(4, "uint8")}, path, layout=layout)
+    doc = manifest_of(path)
+    doc["forms"][0] |= dict.fromkeys(("shape", "object", "chunk"), [3 << 29])
+    rewrite(path, doc)
+    for read in (st.load, st.verify, lambda path: st.open(path)["w"][0]):
+        with refused("chunks of 1,610,612,736 bytes, and the limit is 16,777,216"):
+            read(path)
 
 
 def test_a_save_refuses_what_could_not_be_opened(path, monkeypatch):

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import statetree as st
 from statetree.arrays.source import Source
-from statetree.bridges.formats import dcp as our_dcp
+from statetree.bridges.formats import dcp_writer
 from tests.ranks import on_ranks
 
 from .models import adam, assert_same, build, train, truth
@@ -79,7 +81,7 @@ def test_training_resumes_from_a_torch_file_without_statetree(job, path, tmp_pat
 
 
 def test_dcp_loads_it_into_fsdp2(job, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(our_dcp, "_CHUNK", 40)  # so that arrays are cut into chunks
+    monkeypatch.setattr(dcp_writer, "_CHUNK", 40)  # so that arrays are cut into chunks
     st.export(path, tmp_path / "out", "dcp")
 
     def load(rank):
@@ -132,6 +134,34 @@ def test_memory_does_not_grow_with_an_array(tmp_path, to):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 << 20 and st.open(tmp_path / "out")["w"][-1] == 1
+
+
+def test_dcps_index_is_not_held_in_memory(tmp_path):
+    tree = {f"layers.{n}.weight": Generated(2) for n in range(500)}
+    st.export({"w": Generated(2)}, tmp_path / "first", "dcp")
+    tracemalloc.start()
+    st.export(tree, tmp_path / "out", "dcp")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * len(tree)
+
+
+@pytest.mark.soak
+@FORMATS
+def test_twenty_thousand_parameters_with_adam_export_within_the_stated_memory(path, to):
+    model = torch.nn.ParameterList(torch.ones(8) for _ in range(20_000))
+    optimizer = torch.optim.Adam(model.parameters())
+    for parameter in model:
+        parameter.grad = torch.ones(8)
+    optimizer.step()
+    st.save({"model": model, "optim": optimizer}, path)
+    code = f"""if True:
+        import statetree as st
+        st.export({str(path)!r}, {f"{path}.out"!r}, {to!r})
+        print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])"""
+    peak = int(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout)
+    print(f"{to}: {peak >> 10} MiB")
+    assert peak < 512 << 10
 
 
 @FORMATS

@@ -237,5 +237,10 @@ def save_interleaved(rank, folder):
 
 def test_a_saved_shard_of_several_boxes_is_refused_rather_than_read_as_one(tmp_path):
     on_ranks(2, save_interleaved, tmp_path)
+    files = sorted(tmp_path.glob("*.pt"))
     with pytest.raises(st.MismatchError, match="_StridedShard"):
-        st.restore({"w": torch.zeros(8), "step": 0}, sorted(tmp_path.glob("*.pt")))
+        st.restore({"w": torch.zeros(8), "step": 0}, files)
+    with pytest.raises(TypeError, match="_StridedShard"):
+        st.export(files, tmp_path / "out", "torch")
+    with pytest.raises(st.StateTreeError, match="_StridedShard"):
+        st.open(files)["w"][0][...]

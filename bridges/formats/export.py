@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from enum import Enum
 from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
@@ -16,6 +17,7 @@ from statetree.extend import (
     Box,
     ByRank,
     DType,
+    EnumValue,
     Group,
     ModelState,
     ObjectState,
@@ -156,8 +158,14 @@ class _Converter:
             return value
         if isinstance(value, np.generic) and value.dtype.kind not in "mM":
             value = value.item()
-        if type(value) is tuple:
-            return tuple(self._plain(item, path) for item in value)
+        if isinstance(value, Enum | EnumValue):
+            self.note("These enums are exported as their values", path)
+            return EnumValue.of(value).value
+        if type(value) in (tuple, set, frozenset):
+            items = type(value)(self._plain(item, path) for item in value)
+            if type(value) is not frozenset:
+                return items
+            value = items
         is_torchs = type(value).__module__ == "torch"
         if self._to == "torch" and not (is_torchs or pickling.is_weights_only(value)):
             self.note("torch.load needs weights_only=False for", path)
@@ -166,7 +174,10 @@ class _Converter:
     def _container(self, path: Path, node: Any, below: dict[Any, Any]) -> Any:
         if isinstance(node, Mapping) and not all(type(key) is str for key in below):
             encode(dict.fromkeys(below), root=path)  # raises for a key that is no plain value
-            below = {self._plain(key, path): child for key, child in below.items()}
+            plain = {self._plain(key, path): child for key, child in below.items()}
+            if len(plain) < len(below):
+                raise ValueError(f"Two keys of {shown(path)} would be exported as one value.")
+            below = plain
         if isinstance(node, ModelState):
             return versioned(below, node.meta["versions"]) if "versions" in node.meta else below
         if isinstance(node, ObjectState):
@@ -189,7 +200,7 @@ class _Converter:
     def _object(self, path: Path, state: ObjectState) -> Any:
         if str(state.meta.get("type")).startswith("torch."):
             self.note(_NOT_TENSORS, path)
-        elif "type" in state.meta:
+        elif "type" in state.meta or "module" in state.meta:
             self.note("These lose their class, and are exported as the values in them", path)
         elif any(isinstance(x, Source) and x.kind != "torch" for _, x in walk(state)):
             self.note("These objects will get tensors back in place of their arrays", path)

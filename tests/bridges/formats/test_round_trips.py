@@ -5,6 +5,7 @@ nature, and need no warning: arrays come back as tensors, NumPy's scalars as Pyt
 safetensors has dotted names in place of nesting.
 """
 
+import argparse
 import dataclasses
 import enum
 import re
@@ -13,16 +14,20 @@ import warnings
 from collections import ChainMap, Counter, OrderedDict, deque
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pydantic
 import pytest
 import safetensors.torch
 import torch
 from hypothesis import given, settings
+from omegaconf import OmegaConf
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import statetree as st
+from statetree.bridges.formats import export
 from statetree.tree.paths import shown
 from tests import trees
 from tests.tree import corpus
@@ -40,10 +45,27 @@ class Phase(enum.Enum):
     warmup = 1
 
 
+class Mode(enum.IntEnum):
+    fast = 1
+
+
+class Settings(pydantic.BaseModel):
+    lr: float = 0.1
+
+
+@pytest.fixture(autouse=True)
+def warnings_name_every_path(monkeypatch):
+    monkeypatch.setattr(export, "first_few", lambda names, _: ", ".join(names))
+
+
 def parts(node):
     """A node's children by key, found without the code under test; None for a leaf."""
+    if OmegaConf.is_dict(node):
+        return OmegaConf.to_container(node)
     if isinstance(node, Mapping):
         return dict(node)
+    if isinstance(node, argparse.Namespace | SimpleNamespace | Settings):
+        return vars(node)
     if hasattr(node, "_fields"):
         return node._asdict()
     if type(node) in (list, tuple, deque):
@@ -135,7 +157,7 @@ def check(tree, to, through_a_checkpoint):
         results = list(read_back(out, to, said))
 
     def is_named(path):
-        return re.search(rf"[:,] {re.escape(shown(path))}(,|\.$| and \d)", said, re.MULTILINE)
+        return re.search(rf"[:,] {re.escape(shown(path))}(,|\.$)", said, re.MULTILINE)
 
     root = ("model",) if "only the model at model" in said else ()
     for back in results:
@@ -144,7 +166,7 @@ def check(tree, to, through_a_checkpoint):
         )
         for path, may_be_above in found:
             places = [path[:n] for n in range(len(path) + 1)] if may_be_above else [path]
-            assert any(map(is_named, places)) or re.search(r"and \d+ more", said), (path, said)
+            assert any(map(is_named, places)), (path, said)
     return said
 
 
@@ -154,6 +176,9 @@ MORE = {
     "numbers as keys": {"a": {"0": 1, "1": 2}, "b": {0: tied}, "c": Counter(x=1)},
     "an optimizer's keys": {"a": {"param_groups": [1]}, "w": tied},
     "other mappings": {"a": ChainMap({"w": tied}), "b": [{}], "c": [{}, tied, {}]},
+    "enums": {"a": Mode.fast, "b": {Mode.fast: "x"}, "c": {Mode.fast}, "w": tied},
+    "namespaces": {"a": argparse.Namespace(lr=0.1, w=tied), "b": SimpleNamespace(mode=Mode.fast)},
+    "configs": {"a": Settings(), "b": OmegaConf.create({"lr": 1, "deep": {"x": 2}}), "w": tied},
     "leaf types": {"phase": Phase.warmup, "sparse": torch.eye(2).to_sparse(), "w": tied},
     **{f"value {n}": {"w": tied, "x": trees.ODD_VALUES[n::5]} for n in range(5)},
 }

@@ -18,7 +18,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from .. import late
 from ..sharding.box import Box, Shape
 from ..sharding.spec import DType, Immutable, Spec, as_dtype
+from ..tree.paths import Path, first_few, text
 from . import edits, indexing
+from .computed import sources
 from .jobs import BLOCK, Job
 from .kinds import kind_named
 from .source import Array, Source, copy, row_chunk, widened
@@ -57,7 +59,8 @@ class LazyArray(Source, Immutable, NDArrayOperatorsMixin):
         ```
     """
 
-    __slots__ = ()
+    __slots__ = ("_paths",)
+    _paths: list[Path]  # where it stands in a checkpoint of another format
     __hash__ = object.__hash__
 
     @property
@@ -184,6 +187,10 @@ class LazyArray(Source, Immutable, NDArrayOperatorsMixin):
     def __dask_tokenize__(self) -> str:
         return uuid.uuid4().hex  # dask would otherwise pickle the whole checkpoint for a name
 
+    def _name(self) -> str:
+        """Its path in the checkpoint, or those of a tie, for a title. Empty if it has none."""
+        return " = ".join(map(text, getattr(self, "_paths", ())))
+
     def __repr__(self) -> str:
         return f"<lazy {self.spec}>"
 
@@ -243,6 +250,11 @@ class EditedArray(LazyArray):
 
     def probe(self) -> None:
         self.source.probe()
+
+    def _name(self) -> str:
+        leaves = [x for x in sources(self.source) if isinstance(x, LazyArray)]
+        names = [name for leaf in leaves if (name := leaf._name())]
+        return f"edit of {first_few(sorted(names), 2)}" if names else ""
 
 
 class Deferring:

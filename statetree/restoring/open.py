@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .. import late
 from ..arrays.kinds import kind_of
+from ..arrays.lazy import LazyArray
 from ..arrays.local import as_source, identity, is_array, local
 from ..format import manifest
 from ..format.manifest import MANIFEST
@@ -63,6 +64,7 @@ class Checkpoint(Root, Mapping[Any, Any]):
         self.path, self.metadata, self._stored, self._format = path, metadata, stored, format
         if stored is None:
             note_ties(tree)
+            _note_paths(tree)
 
     def with_tree(self, tree: Any) -> Self:
         other = copy.copy(self)
@@ -107,11 +109,19 @@ class Checkpoint(Root, Mapping[Any, Any]):
         return str(late.module("view.html").tree_html(self))
 
 
+def _note_paths(tree: Any) -> None:
+    paths: dict[int, list[Path]] = {}
+    for path, leaf in walk(tree):
+        if isinstance(leaf, LazyArray):
+            leaf._paths = paths.setdefault(id(leaf), [])
+            leaf._paths.append(path)
+
+
 def _at_path(tree: Any, key: Any) -> Any:
     """`tree[key]` or, failing that, what lies at the path `key`."""
     if not isinstance(key, str) or "/" not in key or (isinstance(tree, Mapping) and key in tree):
         return tree[key]
-    node, rest = min(_along(tree, key), key=lambda found: len(found[1]), default=(tree, [key]))
+    node, rest = min([(tree, key.split("/")), *_along(tree, key)], key=lambda at: len(at[1]))
     if not rest:
         return node
     reached = key.removesuffix("/".join(rest)).rstrip("/") or "the checkpoint"

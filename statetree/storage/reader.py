@@ -23,7 +23,7 @@ from ..sharding.box import Box, Shape, flat_span
 from ..sharding.spec import Spec
 from ..tree import codec
 from ..tree.nodes import walk
-from ..tree.paths import shown
+from ..tree.paths import shown, text
 from ..tree.ties import note_ties
 from ..tree.values import Doc, dumps, from_base64
 from .fetch import Fetch, Span, spans
@@ -162,6 +162,10 @@ class StoredArray(LazyArray):
     @property
     def threads(self) -> int:
         return self.stored.folder.threads
+
+    def _name(self) -> str:
+        found = ((path, x) for path, x in walk(self.stored.tree) if isinstance(x, StoredArray))
+        return " = ".join(text(path) for path, x in found if x.entry.key == self.entry.key)
 
     def read_once(self) -> "StoredArray":
         return StoredArray(self.stored, self.entry, once=True)

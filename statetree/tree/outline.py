@@ -14,6 +14,7 @@ from ..progress import size_text
 from ..sharding.ranks import ByRank
 from ..sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Sharding
 from ..sharding.spec import Shard, Spec
+from .models import model_leaves
 from .nodes import Children, Root, children, fold
 from .paths import Path, text
 from .states import Group, State
@@ -41,6 +42,7 @@ class Row:
     sharding: str = ""
     nbytes: int = 0
     arrays: int = 0
+    parameters: int = 0
     below: list["Row"] = field(default_factory=list)
     is_prefix: bool = False
     repeats: int = 1
@@ -84,14 +86,14 @@ def summarize(tree: Any, most: int | None, nest: bool = True) -> Row:
 
     Repeated layers are folded, and tied arrays are counted once.
     """
-    tree = untie_copies(tree)
+    tree, in_model = untie_copies(tree), model_leaves(tree)
     seen: dict[Hashable, tuple[Path, Any]] = {}  # holding an array keeps its id its own
 
     def leaf_row(path: Path, leaf: Any) -> Row:
         if not _is_array(leaf):
             return _with_signature(Row("", "", "{}" if isinstance(leaf, State) else describe(leaf)))
         first, _ = seen.setdefault(tie_key(leaf) or id(leaf), (path, leaf))
-        return _array_row(leaf, None if first is path else first)
+        return _array_row(leaf, None if first is path else first, in_model.get(path, False))
 
     def node_row(_: Path, node: Any, rows: dict[Hashable, Row]) -> Row:
         entries = []
@@ -116,7 +118,17 @@ def heading(tree: Any, root: Row) -> str:
     name = type(tree).__name__
     if isinstance(tree, Root):
         name = printable(f"{name} {getattr(tree, 'path', '')!r}")
-    return f"{name}: {root.arrays:,} array{'s' * (root.arrays != 1)}, {size_text(root.nbytes)}"
+    facts = f"{root.arrays:,} array{'s' * (root.arrays != 1)}, {size_text(root.nbytes)}"
+    count = root.parameters
+    return f"{name}: {facts}" + f", {count:,} parameter{'s' * (count != 1)}" * (count > 0)
+
+
+def count_text(parameters: int) -> str:
+    """Such as "7.24B params"; empty for none."""
+    rounded = float(f"{parameters:.3g}")
+    power = min(4, (len(f"{rounded:.0f}") - 1) // 3)
+    number = f"{rounded / 1000**power:g}{' KMBT'[power].strip()}"
+    return f"{number} param{'s' * (parameters > 1)}" if parameters else ""
 
 
 def outline(tree: Any, title: str | None = None, most: int | None = _MAX_LINES) -> str:
@@ -124,21 +136,26 @@ def outline(tree: Any, title: str | None = None, most: int | None = _MAX_LINES) 
     root = summarize(tree, most, nest=False)
     lines = list(_lines(root, "  "))
     if not children(tree):
-        lines.append(("  " + root.detail, "", "", root.sharding))
+        lines.append(("  " + root.detail, "", "", "", root.sharding))
     names = min(56, max((len(name) for name, *_ in lines), default=0))
-    details = min(32, max((len(detail) for _, detail, size, _ in lines if size), default=0))
-    body = (f"{a:{names}}  {b:{details}}  {c:>7}  {d}".rstrip() for a, b, c, d in lines)
+    details = min(32, max((len(detail) for _, detail, size, *_ in lines if size), default=0))
+    counts = max((len(count) + 2 for *_, count, _ in lines if count), default=0)
+    body = (
+        f"{a:{names}}  {b:{details}}  {c:>7}{d:>{counts or ''}}  {e}".rstrip()
+        for a, b, c, d, e in lines
+    )
     return "\n".join([title or heading(tree, root), *body])
 
 
-def _lines(parent: Row, indent: str) -> Iterator[tuple[str, str, str, str]]:
+def _lines(parent: Row, indent: str) -> Iterator[tuple[str, str, str, str, str]]:
     for row in parent.below:
         size = size_text(row.nbytes) if row.arrays else ""
-        yield indent + row.key, row.detail or "..." * (row.hidden > 0), size, row.sharding
+        detail = row.detail or "..." * (row.hidden > 0)
+        yield indent + row.key, detail, size, count_text(row.parameters), row.sharding
         if row.below:
             yield from _lines(row, indent + "  ")
     if parent.hidden:
-        yield f"{indent}... and {parent.hidden:,} more", "", "", ""
+        yield f"{indent}... and {parent.hidden:,} more", "", "", "", ""
 
 
 def _is_array(leaf: Any) -> bool:
@@ -175,7 +192,7 @@ def _children(_: Path, node: Any) -> Children | None:
     return below or None
 
 
-def _array_row(leaf: Any, tied_to: Path | None) -> Row:
+def _array_row(leaf: Any, tied_to: Path | None, is_parameter: bool) -> Row:
     spec = leaf if isinstance(leaf, Spec) else getattr(leaf, "spec", None)
     row = Row("", "", describe(leaf))
     if isinstance(spec, Spec):
@@ -187,6 +204,7 @@ def _array_row(leaf: Any, tied_to: Path | None) -> Row:
         row.sharding = _shortened(f"same as {text(tied_to)}")
     else:
         row.arrays, row.nbytes = 1, prod(leaf.shape) * leaf.dtype.itemsize
+        row.parameters = prod(leaf.shape) * is_parameter
     return _with_signature(row)
 
 
@@ -198,6 +216,7 @@ def _with_signature(row: Row) -> Row:
 def _parent(row: Row, below: list[Row]) -> Row:
     row.below = below
     row.arrays, row.nbytes = sum(r.arrays for r in below), sum(r.nbytes for r in below)
+    row.parameters = sum(r.parameters for r in below)
     return _with_signature(row)
 
 
@@ -245,6 +264,7 @@ def _folded(rows: list[Row]) -> list[Row]:
         first.detail = f"{first.repeats:,} {f'of {first.detail}' if first.detail else 'alike'}"
         first.arrays += sum(row.arrays for row in rest)
         first.nbytes += sum(row.nbytes for row in rest)
+        first.parameters += sum(row.parameters for row in rest)
         gone.update(map(id, rest))
     return [row for row in rows if id(row) not in gone]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ..arrays.source import Array, Source, widened
 from ..ranks.world import find_world
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank, PerRank
+from ..tree.models import model_leaves
 from ..tree.nodes import Children, Root, children, fold, unwrap
 from ..tree.opaque import Opaque
 from ..tree.outline import describe
@@ -28,7 +29,16 @@ _CHANGES = ("removed", "added", "reshaped", "changed", "unreadable")
 
 
 class Diff(Table):
-    """A row for each leaf that differs, worst first; falsy if there is none."""
+    """A row for each leaf that differs, worst first; falsy if there is none.
+
+    When it is shown, the rows whose paths are in `model` come first, in a group of their own.
+    """
+
+    def __init__(
+        self, columns: Iterable[str], rows: Iterable[Record], model: Collection[str] = ()
+    ) -> None:
+        super().__init__(columns, rows)
+        self._model = model
 
     @property
     def added(self) -> list[str]:
@@ -54,8 +64,22 @@ class Diff(Table):
         return [row["path"] for row in self if row["change"] == change]
 
     def _caption(self) -> str:
-        counts = Counter(self.column("change"))
-        return ", ".join(f"{counts[c]:,} {c}" for c in _CHANGES if counts[c]) or "No differences"
+        return _counted(self)
+
+    def _with_rows(self, rows: Iterable[Record]) -> "Diff":
+        return Diff(self.columns, rows, self._model)
+
+    def _groups(self) -> dict[str, list[Record]]:
+        model = [row for row in self if row["path"] in self._model]
+        rest = [row for row in self if row["path"] not in self._model]
+        if not (model and rest):
+            return super()._groups()
+        return {f"Model: {_counted(model)}": model, f"Outside the model: {_counted(rest)}": rest}
+
+
+def _counted(rows: Iterable[Record]) -> str:
+    counts = Counter(row["change"] for row in rows)
+    return ", ".join(f"{counts[c]:,} {c}" for c in _CHANGES if counts[c]) or "No differences"
 
 
 class _Difference(NamedTuple):
@@ -74,7 +98,8 @@ def diff(
 
     The table has a row for each leaf that was removed, added, reshaped or changed, in that order.
     Changed arrays come worst first, then changed plain values. `largest` is `max(abs(a - b))`,
-    `relative` is `norm(a - b) / norm(a)`, and `differing` counts elements.
+    `relative` is `norm(a - b) / norm(a)`, and `differing` counts elements. Printed, the table has
+    the model's rows first, in a group of their own.
 
     Elements are equal as in `np.isclose(a, b, rtol, atol, equal_nan=True)`. Without a tolerance,
     another dtype is a change too. Of a live, sharded tree, this rank's part is compared.
@@ -106,7 +131,9 @@ def diff(
             changed.append(_row(path, "changed", old, new, deltas[key]))
     changed.sort(key=lambda row: (-row["relative"], -row["largest"]))
     rows = sorted(rows + changed + values, key=lambda row: _CHANGES.index(row["change"]))
-    return Diff(("path", "change", "largest", "relative", "differing", "a", "b"), rows)
+    leaves = {path for tree in trees for path in model_leaves(tree)} if rows else set()
+    model = {text(p) for p, *_ in pairs if any(p[:n] in leaves for n in range(len(p), 0, -1))}
+    return Diff(("path", "change", "largest", "relative", "differing", "a", "b"), rows, model)
 
 
 def _pairs(a: Any, b: Any, live: bool) -> list[_Pair]:

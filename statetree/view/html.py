@@ -5,7 +5,7 @@ from typing import Any
 
 from ..progress import size_text
 from ..tree.nodes import children
-from ..tree.outline import Row, heading, summarize
+from ..tree.outline import Row, count_text, heading, summarize
 
 _ROWS = 1500
 _OPEN = 40  # rows that show before any click
@@ -25,7 +25,8 @@ font:inherit}
 .st-tree b{font-weight:600}
 .st-tree i{flex:1;font-style:normal;color:color-mix(in srgb,currentColor 45%,#2b7fe0)}
 .st-tree small{font:inherit;opacity:.75;text-align:right}
-.st-tree small:last-child{flex:0 0 8ch}
+.st-tree small.st-size{flex:0 0 8ch}
+.st-tree small.st-count{flex:0 0 12ch}
 </style>"""
 
 
@@ -35,7 +36,7 @@ def tree_html(tree: Any) -> str:
     if not children(tree):
         root.below.append(Row("", "", root.detail, root.sharding))
     title = f"<summary><b>{escape(heading(tree, root))}</b></summary>"
-    body = _below(root, _opened(root))
+    body = _below(root, _opened(root), root.parameters > 0)
     # Notebooks would take what stands between two dollar signs for a formula.
     classes = "st-tree tex2jax_ignore mathjax_ignore"
     return f'<div class="{classes}">{_STYLE}<details open>{title}{body}</details></div>'
@@ -51,19 +52,19 @@ def _opened(root: Row) -> set[int]:
     return opened
 
 
-def _below(parent: Row, opened: set[int]) -> str:
+def _below(parent: Row, opened: set[int], counts: bool) -> str:
     more = f"<p><i>... and {parent.hidden:,} more</i></p>" * (parent.hidden > 0)
-    return f"<div>{''.join(_row(row, opened) for row in parent.below)}{more}</div>"
+    return f"<div>{''.join(_row(row, opened, counts) for row in parent.below)}{more}</div>"
 
 
-def _row(row: Row, opened: set[int]) -> str:
+def _row(row: Row, opened: set[int], counts: bool) -> str:
     key = f' title="{escape(row.key)}"' * (row.key != row.label)
     size = size_text(row.nbytes) if row.arrays else ""
     cells = f"<b{key}>{escape(row.label)}</b><i>{escape(row.detail)}</i>"
-    cells += (
-        f"<small>{escape(row.sharding)}</small>" * bool(row.sharding) + f"<small>{size}</small>"
-    )
+    cells += f"<small>{escape(row.sharding)}</small>" * bool(row.sharding)
+    cells += f'<small class="st-size">{size}</small>'
+    cells += f'<small class="st-count">{count_text(row.parameters)}</small>' * counts
     if not (row.below or row.hidden):
         return f"<p>{cells}</p>"
     state = " open" * (id(row) in opened)
-    return f"<details{state}><summary>{cells}</summary>{_below(row, opened)}</details>"
+    return f"<details{state}><summary>{cells}</summary>{_below(row, opened, counts)}</details>"

@@ -2,11 +2,13 @@
 
 import math
 import os
+import textwrap
 import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..arrays.lazy import LazyArray
 from ..arrays.local import is_array
 from ..arrays.source import Array, Source
 from ..live.registry import needs_extra
@@ -54,7 +56,8 @@ def histogram(leaf: Any, bins: int = 100, *, log: bool = True, ax: "Axes | None"
     if log and summary.finite:
         ax.set_yscale("log")
         ax.set_ylim(bottom=0.5)
-    ax.set(xlabel="value", ylabel="count", title=_title(source, summary))
+    ax.set(xlabel="value", ylabel="count")
+    _set_title(ax, source, summary)
     return ax
 
 
@@ -82,7 +85,7 @@ def heatmap(leaf: Any, size: int = 256, *, ax: "Axes | None" = None) -> "Axes":
             y, x = ((np.argwhere(marked) + 0.5) * (rows, columns) / image.shape).T
             ax.scatter(x, y, s=90, facecolors="none", edgecolors=colour, clip_on=False)
     ax.locator_params(integer=True)
-    ax.set_title(_title(source, summary))
+    _set_title(ax, source, summary)
     return ax
 
 
@@ -165,9 +168,14 @@ def _show(ax: "Axes", image: Array, colours: str, label: str, **options: Any) ->
     ax.figure.colorbar(drawn, ax=ax, label=label)
 
 
-def _title(source: Source, summary: Summary) -> str:
+def _set_title(ax: "Axes", source: Source, summary: Summary) -> None:
     counts = (f"{n:,} {name}" for n, name in ((summary.nans, "NaN"), (summary.infs, "inf")) if n)
-    return ", ".join([str(source.spec), *counts])
+    path = printable(source._name()) if isinstance(source, LazyArray) else ""
+    lines = [
+        *textwrap.wrap(path, 72, max_lines=3, break_on_hyphens=False),
+        ", ".join([str(source.spec), *counts]),
+    ]
+    ax.set_title("\n".join(lines), parse_math=False, fontsize="medium")
 
 
 def _extremes(source: Source, shape: Shape, cells: tuple[int, int]) -> tuple[Array, Summary]:

@@ -24,6 +24,7 @@ _STYLE = (
     ".st-table td,.st-table th{padding:1px 8px;text-align:right;white-space:pre}"
     ".st-table .st-text{text-align:left}.st-table th{border-bottom:1px solid #8888}"
     ".st-table caption{text-align:left;padding:2px 8px;caption-side:top;color:inherit}"
+    ".st-table tbody th{padding-top:8px}"
     ".st-table tbody tr:nth-child(odd){background:#8881}</style>"
 )
 
@@ -42,7 +43,7 @@ class Table(Sequence[Record]):
     def __getitem__(self, key: slice) -> "Table": ...
     def __getitem__(self, key: int | str | slice) -> "Record | Table":
         if isinstance(key, slice):
-            return type(self)(self.columns, self._rows[key])
+            return self._with_rows(self._rows[key])
         if not isinstance(key, str):
             return self._rows[key]
         rows = self._paths().get(key, [])
@@ -80,7 +81,7 @@ class Table(Sequence[Record]):
             return (3, 0) if value is None else (2, str(value))
 
         pairs = sorted(zip(self.column(column), self._rows, strict=True), key=order)
-        return type(self)(self.columns, (row for _, row in pairs))
+        return self._with_rows((row for _, row in pairs))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The table as a DataFrame, with the same columns."""
@@ -109,29 +110,58 @@ class Table(Sequence[Record]):
     def _caption(self) -> str:
         return ""
 
-    def _cells(self, most: int | None) -> tuple[list[list[str]], list[bool], str]:
-        """The heading and first rows as text, which columns hold words, and what is left out."""
-        rows = self._rows[:most]
+    def _with_rows(self, rows: Iterable[Record]) -> "Table":
+        return type(self)(self.columns, rows)
+
+    def _groups(self) -> dict[str, list[Record]]:
+        """The rows as they are shown, under titles. One group needs none."""
+        return {"": self._rows}
+
+    def _cells(self, most: int | None) -> tuple[list[list[str] | str], list[bool]]:
+        """The heading and first rows as text, and which columns hold words.
+
+        A line that is one text is a group's title, or counts the rows that it leaves out.
+        """
+        groups = self._groups()
+        # The first group has two thirds of the room, and any that the others leave.
+        others = sum(map(len, list(groups.values())[1:]))
+        room, shown = most or len(self), {}
+        for title, group in groups.items():
+            shown[title] = group[: room if shown else room - min(others, room // 3 if most else 0)]
+            room -= len(shown[title])
+        rows = [row for group in shown.values() for row in group]
         names = [n for n in self.columns if any(row[n] is not None for row in rows) or not rows]
-        cells = [names, *([_cell(row[name]) for name in names] for row in rows)]
-        words = [any(isinstance(row[name], str) for row in rows) for name in names]
-        left = len(self) - len(rows)
-        return cells, words, f"... and {left:,} more rows" * (left > 0)
+        cells: list[list[str] | str] = [names]
+        for title, group in shown.items():
+            left = len(groups[title]) - len(group)
+            cells += [title] * bool(title)
+            cells += ([_cell(row[name]) for name in names] for row in group)
+            cells += [f"... and {left:,} more rows"] * (left > 0)
+        return cells, [any(isinstance(row[name], str) for row in rows) for name in names]
 
     def _lines(self, most: int | None = None) -> list[str]:
-        cells, words, more = self._cells(most)
-        widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
+        cells, words = self._cells(most)
+        if len(self._groups()) > 1:
+            del cells[1]  # the first row follows the heading, for scripts that read it there
+        columns = zip(*(row for row in cells if isinstance(row, list)), strict=True)
+        widths = [min(100, max(map(len, column))) for column in columns]
         forms = [f"{{:{'<' if w else '>'}{n}}}" for w, n in zip(words, widths, strict=True)]
-        return ["  ".join(forms).format(*row).rstrip() for row in cells] + [more] * bool(more)
+        form = "  ".join(forms)
+        return [row if isinstance(row, str) else form.format(*row).rstrip() for row in cells]
 
     def __repr__(self) -> str:
         caption = [self._caption()] if self._caption() else []
         return "\n".join(caption + (self._lines(_SHOWN) if self or not caption else []))
 
     def _repr_html_(self) -> str:
-        (head, *body), words, more = self._cells(_SHOWN)
+        (head, *body), words = self._cells(_SHOWN)
 
-        def line(tag: str, row: list[str]) -> str:
+        def line(tag: str, row: list[str] | str) -> str:
+            if isinstance(row, str):
+                span = "td" if row.startswith("...") else "th"
+                return (
+                    f'<tr><{span} class="st-text" colspan={len(words)}>{escape(row)}</{span}></tr>'
+                )
             kinds = (' class="st-text"' * word for word in words)
             cells = (f"<{tag}{k}>{escape(c)}</{tag}>" for k, c in zip(kinds, row, strict=True))
             return f"<tr>{''.join(cells)}</tr>"
@@ -141,7 +171,7 @@ class Table(Sequence[Record]):
             f'{_STYLE}<table class="st-table">'
             f"<caption>{escape(self._caption())}</caption>"
             f"<thead>{line('th', head) if body else ''}</thead>"
-            f"<tbody>{''.join(line('td', row) for row in body)}</tbody></table>{more}</div>"
+            f"<tbody>{''.join(line('td', row) for row in body)}</tbody></table></div>"
         )
 
 

@@ -12,6 +12,7 @@ import statetree as st
 from statetree import tree
 from statetree.arrays import indexing, mapping
 from statetree.arrays.lazy import InlineArray
+from statetree.sharding.spec import ML_DTYPES
 
 SHAPES = [(), (0, 3), (7,), (5, 6), (4, 3, 5), (2, 1, 3, 2), (700, 130)]
 ARRAYS = [np.arange(np.prod(shape), dtype="int32").reshape(shape) for shape in SHAPES]
@@ -214,3 +215,22 @@ def test_a_0d_leaf_promotes_by_its_dtype_under_every_numpy(path):
     saved = st.open(path)
     scaled = st.tree.map(lambda x: x * saved["gain"], {"codes": saved["codes"]})["codes"]
     assert scaled.dtype == np.int64 and np.asarray(scaled).tolist() == [600] * 3
+
+
+@pytest.mark.parametrize("name", ["bool", "uint16", "float32", "complex64", *ML_DTYPES])
+def test_to_torch_gives_a_tensor_of_just_that_slice(name):
+    import torch
+
+    if not hasattr(torch, name):
+        pytest.skip(f"This torch has no {name}.")
+    tensor = torch.arange(1, 25).reshape(4, 6).float().to(getattr(torch, name))
+    leaf = Counted(tensor.view(torch.uint8).numpy().view(st.Spec((), name).dtype))
+    assert leaf.to_torch(1).shape == (6,) and leaf.count == 6
+    for found, expected in (
+        (leaf.to_torch(), tensor),
+        (leaf.to_torch((2, 3)), tensor[2, 3]),
+        (leaf.to_torch(index=np.s_[:0]), tensor[:0]),
+        (leaf.to_torch(np.s_[::-3, 1]), torch.stack([tensor[3, 1], tensor[0, 1]])),
+        (tree.map(lambda x: x.T.to_torch(np.s_[1:3]), [leaf])[0], tensor.T[1:3]),
+    ):
+        assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())

@@ -98,3 +98,23 @@ def test_a_leaf_in_place_of_a_node_and_keys_that_print_alike_are_told_apart():
 
 def test_what_cannot_be_read_is_never_called_equal():
     assert st.diff([Opaque("Args")], [Opaque("Args")]).column("change") == ["unreadable"]
+
+
+@pytest.mark.parametrize("kind", [st.ModelState, dict])
+def test_the_models_rows_are_shown_first_and_the_order_of_the_rows_stays(kind):
+    def state(weight, moment):
+        model = {f"w{i}": np.full(2, weight) for i in range(50)}
+        moments = {name: {"exp_avg": np.full(2, moment)} for name in model}
+        return {"optim": {"state": moments, "param_groups": []}, "net": kind(model), "step": weight}
+
+    found = st.diff(state(1, 1), state(2, 9))
+    assert found.changed[0] == found[0]["path"] == "optim/state/w0/exp_avg"
+    for table in (found, found.sort("largest")):
+        lines = repr(table).splitlines()
+        assert [line.split()[0] for line in lines[2:42]] == [f"net/w{i}" for i in range(40)]
+        assert lines[42:44] == ["... and 10 more rows", "Outside the model: 51 changed"]
+        assert lines[44].startswith("optim/") and lines[-1] == "... and 31 more rows"
+    html = found._repr_html_()
+    marks = "Model: 50 changed", "net/w39", "Outside the model", "optim/state"
+    assert sorted(marks, key=html.index) == list(marks)
+    assert "model" not in repr(st.diff(state(1, 1), state(2, 9), "net"))

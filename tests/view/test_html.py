@@ -42,9 +42,15 @@ def test_a_click_expands_a_node(page, checkpoint):
     assert page.locator("summary", has_text="layers.{0-11}").inner_text().split("\n")[1:] == [
         "12 alike",
         "144 kB",
+        "36K params",
     ]
     page.get_by_title("layers.0.b", exact=True).click()
-    assert leaf.locator("..").inner_text().split("\n") == ["29w", "float32[5, 10]", "200 B"]
+    assert leaf.locator("..").inner_text().split("\n") == [
+        "29w",
+        "float32[5, 10]",
+        "200 B",
+        "50 params",
+    ]
     assert "'demo'" in page.inner_text("body") and not page.locator("script, link, img").count()
 
 
@@ -54,7 +60,7 @@ def test_a_click_expands_a_node(page, checkpoint):
 def test_the_text_stands_out_in_light_and_dark_themes(page, checkpoint, theme, is_dark):
     show(page, checkpoint, theme=theme)
     for part in ("b", "i", "small"):
-        shot = page.locator("p", has_text="head").locator(part).screenshot()
+        shot = page.locator("p", has_text="head").locator(part).last.screenshot()
         grey = imread(io.BytesIO(shot))[..., :3].mean(-1)
         assert (np.median(grey) < 0.5) == is_dark and np.ptp(grey) > 0.4
 

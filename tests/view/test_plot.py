@@ -31,7 +31,7 @@ def test_a_histogram_counts_as_numpy_does(path, ax):
     counts, edges = np.histogram(array[np.isfinite(array)].astype("float64"), 30)
     drawn = ax.patches[0].get_data()
     assert np.array_equal(drawn.values, counts) and np.allclose(drawn.edges, edges)
-    assert ax.get_title() == "float32[1200, 1000], 1 NaN, 1 inf"
+    assert ax.get_title() == "w\nfloat32[1200, 1000], 1 NaN, 1 inf"
 
 
 def test_a_heat_map_shows_one_outlier_and_one_nan_among_millions(path, ax):
@@ -89,3 +89,22 @@ def test_a_folder_without_steps_and_bin_edges_are_refused_plainly(path, ax):
         st.plot.norms(path, ax=ax)
     with pytest.raises(ValueError, match="bins is a count"):
         st.plot.histogram(np.ones(3), bins=np.arange(3), ax=ax)
+
+
+@pytest.mark.parametrize("to", [None, "torch"])
+def test_a_plot_carries_the_leafs_path(path, to):
+    w = np.ones((2, 2))
+    tree = {"model": {"$\\bad$": w + 1, "embed": w, "head": w}}
+    st.export(tree, path, to) if to else st.save(tree, path)
+    model = st.open(path)["model"]
+    for leaf, name in (
+        (model["$\\bad$"], "model/$\\bad$\n"),
+        (model["head"], "model/embed = model/head\n"),
+        (st.tree.map(np.negative, model)["$\\bad$"], "edit of model/$\\bad$\n"),
+        (w, ""),
+    ):
+        for plot, ax in zip(
+            (st.plot.histogram, st.plot.heatmap), Figure().subplots(2), strict=True
+        ):
+            assert plot(leaf, ax=ax).get_title() == f"{name}float64[2, 2]"
+    pixels_inside(st.plot.heatmap(model["$\\bad$"], ax=Figure().subplots()))

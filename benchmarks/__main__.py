@@ -7,7 +7,18 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 
-from . import convert, inspection, layouts, report, reshard, round_trip, scale, speed, wrappers
+from . import (
+    convert,
+    inspection,
+    layouts,
+    report,
+    reshard,
+    round_trip,
+    scale,
+    speed,
+    surgery,
+    wrappers,
+)
 from .states import WORK
 
 BENCHMARKS: dict[str, Callable[[str, int], str]] = {
@@ -26,6 +37,7 @@ BENCHMARKS: dict[str, Callable[[str, int], str]] = {
     "ten-rows": reshard.ten_rows,
     "wrappers": wrappers.run,
     "inspection": inspection.run,
+    "surgery": surgery.run,
     "convert": convert.run,
     "layouts": layouts.small_leaves,
     "sizes": layouts.sizes,

@@ -87,7 +87,7 @@ class Computed(Source):
                     _read_ahead.discard(other)
                 ahead = self._ahead = band, super().take(band)
                 _read_ahead.add(self)
-            return ahead[1][region.index(ahead[0])].copy()
+            return np.array(ahead[1][region.index(ahead[0])], order="C")
 
     def _band(self, box: Box) -> Box:
         """`box` and its neighbours in the same chunks, if it is narrower than those."""
@@ -160,7 +160,7 @@ def plan(root: Source, box: Box) -> list[Step]:
         if (id(source), box) in numbers:
             continue
         if inputs is None and isinstance(source, Computed) and box.size:
-            needs = [(source.operands[i], *rest) for i, *rest in source.operation.needs(box)]
+            needs = [(source.operands[i], b, again) for i, b, again in source.operation.needs(box)]
             stack.append((source, box, shared, [(id(x), part) for x, part, _ in needs]))
             # The deepest goes first, so that the others are not held while it is worked out.
             for operand, part, again in sorted(reversed(needs), key=lambda need: _depth(need[0])):

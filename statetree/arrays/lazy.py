@@ -43,6 +43,7 @@ _SUMS = frozenset(
     "cumulative_sum dot einsum histogram histogram2d histogram_bin_edges histogramdd inner mean "
     "median percentile prod ptp quantile std sum tensordot trace trapezoid trapz var vdot".split()
 )
+_ELEMENTS = 64  # single ones that a mapped function may read of its edits
 _EXACT = np.maximum, np.minimum, np.fmax, np.fmin  # ufuncs whose reductions pick an element
 
 
@@ -128,7 +129,11 @@ class LazyArray(Source, Immutable, NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         part = _edited(edits.getitem, [self], key) if _is_slicing(key) else None
-        return _read(self, key) if part is None or not part.ndim else part
+        if part is None or part.ndim:
+            return _read(self, key) if part is None else part
+        if isinstance(self, EditedArray) and (deferring := _deferring.get()):
+            deferring.count_element()
+        return _read(self, key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -187,7 +192,7 @@ class LazyArray(Source, Immutable, NDArrayOperatorsMixin):
     def __dask_tokenize__(self) -> str:
         return uuid.uuid4().hex  # dask would otherwise pickle the whole checkpoint for a name
 
-    def _name(self) -> str:
+    def _saved_as(self) -> str:
         """Its path in the checkpoint, or those of a tie, for a title. Empty if it has none."""
         return " = ".join(map(text, getattr(self, "_paths", ())))
 
@@ -221,7 +226,7 @@ class Constant(InlineArray):
         return None  # any box is as quick as another
 
     def take(self, region: Box, flat: bool = False) -> Array:
-        return self.values[region.index(Box.whole(self.shape))]
+        return np.asarray(self.values[region.index(Box.whole(self.shape))])
 
 
 class EditedArray(LazyArray):
@@ -251,9 +256,9 @@ class EditedArray(LazyArray):
     def probe(self) -> None:
         self.source.probe()
 
-    def _name(self) -> str:
+    def _saved_as(self) -> str:
         leaves = [x for x in sources(self.source) if isinstance(x, LazyArray)]
-        names = [name for leaf in leaves if (name := leaf._name())]
+        names = [name for leaf in leaves if (name := leaf._saved_as())]
         return f"edit of {first_few(sorted(names), 2)}" if names else ""
 
 
@@ -261,13 +266,19 @@ class Deferring:
     """Runs functions so that their edits of lazy leaves are lazy, and counts their `reads`."""
 
     def __init__(self) -> None:
-        self.reads = 0
+        self.reads = self._elements = 0
         self._constants: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        context = copy_context()
+        context, self._elements = copy_context(), 0
         context.run(_deferring.set, self)
         return context.run(function, *arguments)
+
+    def count_element(self) -> None:
+        """`torch.tensor(x.T)` would read each element by itself. The error gets it real arrays."""
+        self._elements += 1
+        if self._elements > _ELEMENTS:
+            raise TypeError("A lazy array is being read an element at a time; use np.asarray(x).")
 
     def operand(self, value: Any) -> Any:
         """`value` as `edits.py` takes it. An array that many leaves use is copied once."""

@@ -74,9 +74,13 @@ class Mapper:
         """Whether two results are the same edit of the same arrays."""
         if not (isinstance(a, LazyArray) and isinstance(b, LazyArray)):
             return False
-        if isinstance(a, _Recomputed) and isinstance(b, _Recomputed):
-            return a.expected == b.expected and a.read_from == b.read_from
-        return _fingerprint(a) == _fingerprint(b) and _read_from(a) == _read_from(b)
+        first, second = (
+            (x.expected, x.read_from)
+            if type(x) is _Recomputed
+            else (_fingerprint(x), _read_from(x))
+            for x in (a, b)
+        )
+        return first == second
 
 
 def _compute(

@@ -163,7 +163,7 @@ class StoredArray(LazyArray):
     def threads(self) -> int:
         return self.stored.folder.threads
 
-    def _name(self) -> str:
+    def _saved_as(self) -> str:
         found = ((path, x) for path, x in walk(self.stored.tree) if isinstance(x, StoredArray))
         return " = ".join(text(path) for path, x in found if x.entry.key == self.entry.key)
 

@@ -24,7 +24,7 @@ def tie_key(leaf: Any) -> Hashable:
     if type(leaf) in SCALARS or not (arrays := late.module("arrays.local")).is_array(leaf):
         return None
     # A state dict has a new tensor object under each name of a tie.
-    return arrays.identity(leaf), type(leaf), getattr(leaf, "requires_grad", None)
+    return arrays.identity(leaf), id(type(leaf)), getattr(leaf, "requires_grad", None)
 
 
 def note_ties(tree: Any) -> None:

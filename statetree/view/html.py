@@ -23,7 +23,7 @@ font:inherit}
 .st-tree details[open]>summary::before{content:"\\25BE"}
 .st-tree b,.st-tree i{white-space:pre-wrap;overflow-wrap:anywhere;unicode-bidi:isolate}
 .st-tree b{font-weight:600}
-.st-tree i{flex:1;font-style:normal;color:color-mix(in srgb,currentColor 45%,#2b7fe0)}
+.st-tree i{flex:1 1 auto;font-style:normal;color:color-mix(in srgb,currentColor 45%,#2b7fe0)}
 .st-tree small{font:inherit;opacity:.75;text-align:right}
 .st-tree small.st-size{flex:0 0 8ch}
 .st-tree small.st-count{flex:0 0 12ch}
@@ -59,11 +59,11 @@ def _below(parent: Row, opened: set[int], counts: bool) -> str:
 
 def _row(row: Row, opened: set[int], counts: bool) -> str:
     key = f' title="{escape(row.key)}"' * (row.key != row.label)
-    size = size_text(row.nbytes) if row.arrays else ""
     cells = f"<b{key}>{escape(row.label)}</b><i>{escape(row.detail)}</i>"
     cells += f"<small>{escape(row.sharding)}</small>" * bool(row.sharding)
-    cells += f'<small class="st-size">{size}</small>'
-    cells += f'<small class="st-count">{count_text(row.parameters)}</small>' * counts
+    if row.arrays:
+        cells += f'<small class="st-size">{size_text(row.nbytes)}</small>'
+        cells += f'<small class="st-count">{count_text(row.parameters)}</small>' * counts
     if not (row.below or row.hidden):
         return f"<p>{cells}</p>"
     state = " open" * (id(row) in opened)

@@ -170,7 +170,7 @@ def _show(ax: "Axes", image: Array, colours: str, label: str, **options: Any) ->
 
 def _set_title(ax: "Axes", source: Source, summary: Summary) -> None:
     counts = (f"{n:,} {name}" for n, name in ((summary.nans, "NaN"), (summary.infs, "inf")) if n)
-    path = printable(source._name()) if isinstance(source, LazyArray) else ""
+    path = printable(source._saved_as()) if isinstance(source, LazyArray) else ""
     lines = [
         *textwrap.wrap(path, 72, max_lines=3, break_on_hyphens=False),
         ", ".join([str(source.spec), *counts]),

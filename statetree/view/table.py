@@ -125,7 +125,8 @@ class Table(Sequence[Record]):
         groups = self._groups()
         # The first group has two thirds of the room, and any that the others leave.
         others = sum(map(len, list(groups.values())[1:]))
-        room, shown = most or len(self), {}
+        room = most or len(self)
+        shown: dict[str, list[Record]] = {}
         for title, group in groups.items():
             shown[title] = group[: room if shown else room - min(others, room // 3 if most else 0)]
             room -= len(shown[title])

@@ -346,3 +346,12 @@ def test_an_edit_of_a_model_ten_times_the_limit_keeps_to_it(edit, path, tmp_path
     # A function that reads its leaves holds a few whole ones instead.
     assert peak < (5 * w.nbytes if edit == "read lora" else memory)
     assert_same(target[-1], w if edit == "stack" else w + 2 * (b @ a))
+
+
+def test_torch_gets_real_arrays_instead_of_reading_each_element():
+    import torch
+
+    leaf, reads = Counted(np.arange(10_000.0).reshape(100, 100)), []
+    leaf.read = lambda box, into: (reads.append(box), Counted.read(leaf, box, into))
+    found = tree.map(lambda x: torch.tensor(x.T), [leaf])[0]
+    assert torch.equal(found, torch.from_numpy(leaf.values.T)) and len(reads) < 100

@@ -94,7 +94,7 @@ EDITS = {
 
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_keeps_the_saved_ties_and_makes_no_other(model, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(mapping, "KEPT", 0)
+    monkeypatch.setattr(mapping, "KEPT", 1)
     edit, expected = EDITS[name]
     assert_ties(edit(model), expected, tmp_path)
 

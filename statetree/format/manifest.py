@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from ..errors import CorruptError, Damaged, StateTreeError
 from ..tree.codec import MALFORMED
-from ..tree.values import Doc, dumps
+from ..tree.values import MAX_VALUES, Doc, dumps
 from .form import Entry, Form, ranks_implied
 from .objects import crc32c
 
@@ -22,7 +22,6 @@ LAYOUTS = ("directory", "packed")
 
 MAX_BYTES = 256 << 20
 MAX_ARRAYS = 2_000_000
-MAX_VALUES = 24_000_000  # JSON values of any kind
 MAX_NODES = 8_000_000  # JSON lists and objects
 MAX_RANKS_IMPLIED = 1 << 21  # in all the different meshes together
 

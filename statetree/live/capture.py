@@ -9,6 +9,7 @@ from ..arrays.local import is_array
 from ..interrupts import guarded
 from ..tree.nodes import Structure, flatten, unwrap, walk
 from ..tree.paths import Path
+from ..tree.plain import is_long
 from ..tree.states import ModelState, ObjectState
 from .objects import is_plain_object, mark_shared, object_state
 from .protocol import Bridge, Live
@@ -71,7 +72,7 @@ def _bridge_of(obj: Any) -> Bridge | None:
 
 
 def _is_whole(node: Any) -> bool:
-    return isinstance(node, ModelState) or is_array(node) or bool(bridge_of(node))
+    return isinstance(node, ModelState) or is_array(node) or bool(bridge_of(node)) or is_long(node)
 
 
 def require_tree(tree: Any, function: str) -> None:
@@ -94,4 +95,4 @@ def capture(tree: Any) -> Any:
 def flatten_live(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves and the structure that a save stores of `tree`, in one pass."""
     scope = Scope(tree)
-    return flatten(tree, scope.state_of, scope.stored_state_of)
+    return flatten(tree, scope.state_of, scope.stored_state_of, keep_long=True)

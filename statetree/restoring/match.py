@@ -33,12 +33,13 @@ from ..tree.nodes import (
 from ..tree.opaque import Opaque
 from ..tree.outline import describe
 from ..tree.paths import Path, Selection, shown
+from ..tree.plain import CONTAINERS, SCALARS, count_values, is_long
 from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
 from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object
-from .match_ranks import match_per_rank, own_value, replace_by_rank
+from .match_ranks import match_per_rank, own_index, own_value, replace_by_rank
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report
 from .steps import (
@@ -85,6 +86,7 @@ class Matcher:
         self.suppliers = Suppliers()
         self._warnings: Warnings = {}
         self._classes = dict(CLASSES)
+        self._long: dict[tuple[int, Path], tuple[Any, bool | None]] = {}
         self._above: tuple[int, ...] = ()
 
     def plan(self, tree: Any, source: Any) -> RestorePlan:
@@ -140,13 +142,31 @@ class Matcher:
             )
         if source is ABSENT:
             return self.missing(target, path)
-        below = children(target)
-        if below is None and path in self.selection and not _has_attributes(source):
-            _require_plain(target, path)
-        if below is None or self._is_placeholder(target, path):
-            step = self.replace(target, source, path)
-            return step if self.pure else Placeholder(step, target)
-        return self._match_container(target, below, source, path)
+        if not self._is_placeholder(target, path):
+            if (below := children(target)) is not None:
+                return self._match_container(target, below, source, path)
+            if path in self.selection and not _has_attributes(source):
+                _require_plain(target, path)
+        step = self.replace(target, source, path)
+        if self.pure:
+            return step
+        for lost in self._lost(target, source, path):
+            self.warn("The checkpoint lacks these, and their containers were replaced", lost)
+        return Placeholder(step, target)
+
+    def _lost(self, old: Any, source: Any, path: Path) -> Iterator[Path]:
+        """The keys, at any depth, that the placeholder `old` has and `source` has not."""
+        if type(source) is ByRank and (index := own_index(self, source)) is not None:
+            source = source.values[index]
+        if type(old) in SCALARS or not is_keyed(source):
+            return
+        below = old if isinstance(old, dict) else children(old) or {}
+        saved = keyed_like(old, below, source, source if isinstance(source, dict) else dict(source))
+        for key, child in below.items():
+            if key not in saved and self.selected(child, (*path, key)):
+                yield (*path, key)
+            elif key in saved and type(child) not in SCALARS:
+                yield from self._lost(child, saved[key], (*path, key))
 
     def _is_placeholder(self, target: Any, path: Path) -> bool:
         """Whether the container `target` is replaced whole, rather than matched key by key."""
@@ -195,11 +215,33 @@ class Matcher:
             return replace_by_rank(self, old, source, path, allocate)
         if _has_attributes(source):
             return replace_object(self, old, source, path, allocate)
+        if type(source) in CONTAINERS and (step := self._replace_long(old, source, path)):
+            return step
         saved = children(source)
         if saved is None and self.suppliers.stack and is_plain_object(source):  # one in memory
             state = mark_shared(object_state(source), source)
             return replace_object(self, old, state, path, allocate, type(source))
         return self.replace_children(old, source, saved, path, allocate)
+
+    def _replace_long(self, old: Any, source: Any, path: Path) -> Step | None:
+        """The one step for a long run of plain values, unless its parts have different fates."""
+        if (is_selected := self._selected_whole(source, path)) is None:
+            return None
+        if type(old) in CONTAINERS:
+            if not count_values(old) or self.selection.of_values(old, path) != is_selected:
+                return None
+        elif old is not ABSENT and children(old) is not None:
+            return None
+        self.report.loaded |= is_selected
+        return Value(source) if is_selected else Keep(old)
+
+    def _selected_whole(self, node: Any, path: Path) -> bool | None:
+        """Whether `node` is selected, if it is a long run of plain values that no glob divides."""
+        if type(node) not in CONTAINERS or not is_long(node):
+            return None
+        if (id(node), path) not in self._long:  # holding the node keeps its id its own
+            self._long[id(node), path] = node, self.selection.of_values(node, path)
+        return self._long[id(node), path][1]
 
     def replace_children(
         self, old: Any, source: Any, saved: Children | None, path: Path, allocate: Allocate | None
@@ -267,6 +309,8 @@ class Matcher:
         if self.selection.everything:
             return True
         node = self._state_of(tree)
+        if (whole := self._selected_whole(node, path)) is not None:
+            return whole
         below = children(node)
         if not below:
             return path in self.selection
@@ -317,7 +361,8 @@ class Matcher:
     def _parts(self, tree: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         """The selected parts of `tree` that an error names: arrays, objects, plain containers."""
         node = self._state_of(tree)
-        below = None if isinstance(node, ObjectState | ByRank | PerRank) else children(node)
+        is_whole = isinstance(node, ObjectState | ByRank | PerRank) or is_long(node)
+        below = None if is_whole else children(node)
         if below and _has_targets(node, path):
             with self._inside(node, path):
                 for key, child in below.items():
@@ -339,7 +384,7 @@ def _has_attributes(source: Any) -> bool:
 
 
 def _has_targets(node: Any, path: Path) -> bool:
-    leaves = walk(node, lambda inner: inner is not node and _is_target(inner), path)
+    leaves = walk(node, lambda x: (x is not node and _is_target(x)) or is_long(x), path)
     return any(_is_target(leaf) for _, leaf in leaves)
 
 

@@ -6,6 +6,7 @@ from ..arrays.local import as_local, as_source, is_array
 from ..sharding.ranks import ByRank, PerRank
 from ..tree.nodes import children, rebuild, walk
 from ..tree.paths import Path
+from ..tree.plain import is_long
 from .steps import ABSENT, Keep, Node, Step
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def own_value(matcher: "Matcher", source: Any, path: Path) -> Any:
         return source.value
     if not isinstance(source, ByRank):
         return source
-    index = _own_index(matcher, source)
+    index = own_index(matcher, source)
     if index is not None:
         return source.values[index]
     first = next(source.values[i] for i in source.which if i is not None)
@@ -37,7 +38,7 @@ def own_value(matcher: "Matcher", source: Any, path: Path) -> Any:
     return ABSENT
 
 
-def _own_index(matcher: "Matcher", source: ByRank) -> int | None:
+def own_index(matcher: "Matcher", source: ByRank) -> int | None:
     """This rank's place among the saved values, or None at another world size."""
     return next((source.which[at] for at, size in matcher.positions if size == len(source)), None)
 
@@ -48,7 +49,7 @@ def replace_by_rank(
     """This rank's value. A plain `load` keeps it marked, or gives all at another world size."""
     policy = source.policy if isinstance(source, ByRank) else "own"
     keep_marked = matcher.pure and old is ABSENT and policy != "small"
-    if keep_marked and isinstance(source, ByRank) and _own_index(matcher, source) is None:
+    if keep_marked and isinstance(source, ByRank) and own_index(matcher, source) is None:
         values = enumerate(source.values)
         return Node(source, {i: matcher.replace(ABSENT, value, path) for i, value in values})
     mine = own_value(matcher, source, path)
@@ -87,9 +88,9 @@ def match_per_rank(matcher: "Matcher", target: PerRank, source: Any, path: Path)
 
 def _at_another_world_size(matcher: "Matcher", source: Any) -> list[Any] | None:
     """Every saving rank's value, if `source` or a part of it was saved for another count."""
-    parts = walk(source, lambda node: isinstance(node, ByRank))
+    parts = walk(source, lambda node: isinstance(node, ByRank) or is_long(node))
     found = next((node for _, node in parts if isinstance(node, ByRank)), None)
-    if found is None or _own_index(matcher, found) is not None:
+    if found is None or own_index(matcher, found) is not None:
         return None
     return [_of_rank(source, rank) for rank in range(len(found))]
 
@@ -97,7 +98,7 @@ def _at_another_world_size(matcher: "Matcher", source: Any) -> list[Any] | None:
 def _of_rank(node: Any, rank: int) -> Any:
     if isinstance(node, ByRank):
         return node[rank]
-    below = children(node)
+    below = None if is_long(node) else children(node)
     if below is None:
         return node
     return rebuild(node, {key: _of_rank(child, rank) for key, child in below.items()})

@@ -5,9 +5,11 @@ A plan is plain data, and making one changes nothing. `put_back` runs it once it
 
 import copy
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 from ..arrays.kinds import ArrayKind, kind_named
@@ -20,6 +22,7 @@ from ..tree.classes import with_attributes
 from ..tree.codec import class_name, ungroup
 from ..tree.nodes import Children, children, rebuild, refill, takes_any_keys
 from ..tree.paths import Path, shown
+from ..tree.plain import CONTAINERS, DICTS, SCALARS, copied
 from ..tree.states import Group, ModelState, State
 from ..tree.values import TorchValue
 from .report import Report
@@ -130,7 +133,7 @@ class Tied(Step):
 
 @dataclass(frozen=True, slots=True)
 class Value(Step):
-    """A saved plain value."""
+    """A saved plain value, or a long run of them."""
 
     value: Any
 
@@ -138,7 +141,9 @@ class Value(Step):
         if isinstance(self.value, TorchValue):
             kind_named("torch")  # imports it
             return self.value.resolve()
-        return copy.copy(self.value) if isinstance(self.value, set | bytearray) else self.value
+        return (
+            copy.copy(self.value) if isinstance(self.value, set | bytearray) else copied(self.value)
+        )
 
 
 @dataclass(frozen=True)
@@ -214,7 +219,7 @@ class Placeholder(Step):
 
 
 def _refilled(value: Any, target: Any, used: set[int]) -> Any:
-    if value is target or id(target) in used:
+    if value is target or type(target) in SCALARS or id(target) in used:
         return value
     if type(value) is type(target) and type(value) in (set, bytearray):
         used.add(id(target))
@@ -222,16 +227,43 @@ def _refilled(value: Any, target: Any, used: set[int]) -> Any:
         (target.update if type(target) is set else target.extend)(value)
         return target
     is_alike = type(value) is type(target) or (type(value) is dict and takes_any_keys(target))
-    if not is_alike or (old := children(target)) is None:
+    if not is_alike:
         return value
     attribute = {"deque": "maxlen", "OrderedDict": "_metadata"}.get(type(target).__name__)
     if attribute and getattr(value, attribute, None) != getattr(target, attribute, None):
         return value
+    if type(value) is type(target) and type(value) in CONTAINERS:
+        used.add(id(target))
+        return _refilled_builtin(value, target, used)
+    if (old := children(target)) is None:
+        return value
     used.add(id(target))
     new = children(value) or {}
-    if not (takes_any_keys(target) or type(target) in (list, deque)) and new.keys() != old.keys():
+    if not takes_any_keys(target) and new.keys() != old.keys():
         return value
     return refill(target, {k: _refilled(v, old.get(k), used) for k, v in new.items()})
+
+
+def _refilled_builtin(value: Any, target: Any, used: set[int]) -> Any:
+    """The same for a built-in container, which may be long: no dict is made of its children."""
+    if type(target) in DICTS:
+        inner = {
+            key: _refilled(value[key], old, used)
+            for key, old in target.items()
+            if type(old) not in SCALARS and key in value
+        }
+        target.clear()
+        (target.update if type(target) is OrderedDict else partial(dict.update, target))(value)
+        for key, child in inner.items():
+            target[key] = child
+        return target
+    if not SCALARS.issuperset(map(type, target)):
+        value = list(map(_refilled, value, chain(target, repeat(None)), repeat(used)))
+    if type(target) is tuple:
+        return tuple(value)
+    target.clear()
+    target.extend(value)
+    return target
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from ..saving.background import join_background_save
 from ..saving.save import Request, begin, check_layout, check_replicas, save_now
 from ..saving.save_async import save_later
 from ..storage.folder import PathLike, locate
-from ..tree.paths import Globs
+from ..tree.paths import Globs, Selection
 from .resume import resume
 from .retention import Best, Retention, RunWriter
 from .schedule import Schedule
@@ -113,12 +113,15 @@ class Run:
         metric: SupportsFloat | None = None,
         metadata: Mapping[str, Any] | None = None,
         force: bool = False,
+        only: Globs = None,
+        skip: Globs = None,
     ) -> bool:
         """Save `tree` as `step` if one is due or `force` is true, and say whether it was.
 
         When this returns the tree may be changed again. A step that exists is replaced. Old
         steps are deleted only after this one is committed. Rank 0's `metric` and `metadata`
         are kept. If the last background save failed and nobody saw it, its error is raised.
+        `only` and `skip` select paths, as in `save`.
         """
         step, world = _step(step), self._world()
         if not self._writing:
@@ -129,7 +132,8 @@ class Run:
 
         def request(call: Call) -> Request:
             require_tree(tree, "Run.save")
-            return self._request(call, step, metric, metadata)
+            selection = Selection(only, skip)
+            return replace(self._request(call, step, metric, metadata), selection=selection)
 
         name = f"Run.save({step})"
         if self._background and decision != "stop":

@@ -17,6 +17,7 @@ from ..arrays.local import LocalArray, as_source, has_data, identity, is_array, 
 from ..arrays.source import Source
 from ..errors import StateTreeError
 from ..format.form import Form
+from ..format.manifest import MAX_BYTES
 from ..live.capture import flatten_live
 from ..sharding.box import Box, Shape
 from ..sharding.shardings import BoxSharding
@@ -24,7 +25,8 @@ from ..sharding.spec import Shard, Spec
 from ..tree.codec import EncodedStructure, encode_leaf, encode_structure
 from ..tree.nodes import SCALARS, Structure
 from ..tree.paths import Path, shown
-from ..tree.values import Doc, dumps, to_base64
+from ..tree.plain import CONTAINERS, count_values
+from ..tree.values import MAX_VALUES, Doc, dumps, to_base64
 from .variants import items, tag, with_items
 
 
@@ -78,7 +80,7 @@ def _classify(
             facts[number], like, region = known
             parts = [Part(region, data[number])]
             sources[number] = LocalArray(leaf, like.array_kind, like.spec, parts, like.flat)
-        elif type(leaf) not in SCALARS and (source := _source_of(leaf, path)) is not None:
+        elif type(leaf) not in SCALARS and (source := source_of(leaf, path)) is not None:
             sources[number], memories[number] = source, identity(leaf)[0]
             if type(source) is not LocalArray:
                 facts[number] = _lazy_facts(source, rank)
@@ -89,7 +91,7 @@ def _classify(
     return FlatState(structure, leaves, sources, facts, _ties(leaves, memories))
 
 
-def _source_of(leaf: Any, path: Path) -> Source | None:
+def source_of(leaf: Any, path: Path) -> Source | None:
     if isinstance(leaf, Spec):
         raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
     if not is_array(leaf):
@@ -243,6 +245,7 @@ def read_values(description: Description, state: FlatState) -> list[Doc]:
     Arrays are read all at once, so that a device is not waited for leaf by leaf.
     """
     nodes, paths, whole = list(description.nodes), description.structure.paths, Box.whole(())
+    _require_room({number: state.leaves[number] for number in description.values}, paths)
     for number in description.values:
         nodes[number] = encode_leaf(state.leaves[number], paths[number])
     scalars = take_all([(state.sources[number], whole, False) for number in description.scalars])
@@ -253,6 +256,21 @@ def read_values(description: Description, state: FlatState) -> list[Doc]:
         for number, checksum in zip(description.summed, sums, strict=True):
             nodes[number] = nodes[number] | {"sum": checksum}
     return nodes
+
+
+def _require_room(values: dict[int, Any], paths: list[Path]) -> None:
+    """Refuse plain values that alone are past the manifest's limits, before they are encoded."""
+    counts = {n: count_values(v) for n, v in values.items() if type(v) in CONTAINERS}
+    counts |= {n: len(v) for n, v in values.items() if type(v) in (set, frozenset)}
+    sizes = {n: len(v) for n, v in values.items() if type(v) is str}
+    sizes |= {n: len(v) * 4 // 3 for n, v in values.items() if type(v) in (bytes, bytearray)}
+    for found, limit, unit in ((counts, MAX_VALUES, "values"), (sizes, MAX_BYTES, "bytes")):
+        if sum(found.values()) > limit:
+            path, most = paths[number := max(found, key=found.__getitem__)], found[number]
+            raise StateTreeError(
+                f"The manifest would have more than {limit:,} {unit}, and {shown(path)} has "
+                f"{most:,} or more of them. Keep bulk data in arrays."
+            )
 
 
 def split(template: Doc, bulk: Collection[int]) -> tuple[Doc, Doc]:

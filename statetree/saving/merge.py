@@ -18,11 +18,21 @@ from ..tree.codec import fill_in
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, decode_value, dumps
 from .placement import Placer
-from .variants import Variant, all_ranks, branches, grouped, items, same, tag, with_items
+from .variants import (
+    Variant,
+    all_ranks,
+    branches,
+    grouped,
+    is_long_doc,
+    is_plain,
+    items,
+    same,
+    tag,
+    with_items,
+)
 
 # How many levels of these nodes are united: a model's names; an optimizer's state/name/key.
 _UNITED = {"model": 1, "optimizer": 3}
-_CONTAINERS = ("value", "list", "tuple", "deque", "dict")
 
 
 class _Place(NamedTuple):
@@ -87,8 +97,11 @@ class _Merger:
         ):
             variants = _all_parameters(variants)
         first, sort = variants[0].doc, tag(variants[0].doc)
-        if len(variants) == 1 and sort in _CONTAINERS and _is_plain(first):
+        if len(variants) == 1 and is_plain(first):
             return variants[0].whole
+        if len(variants) > 1 and place.united < 1 and all(is_long_doc(v.doc) for v in variants):
+            variants = grouped(sorted(variants, key=lambda variant: variant.ranks & -variant.ranks))
+            return self.by_rank(variants, place, place.policy) if variants[1:] else variants[0].doc
         if len(variants) > 1:
             if any(tag(variant.doc) != sort for variant in variants):
                 return self.differing(variants, place, "what it is")
@@ -113,7 +126,7 @@ class _Merger:
     def sequence(self, variants: list[Variant], place: _Place) -> Doc:
         if len(variants) > 1 and place.united < 1:
             docs = _distinct(variants)
-            if all(map(_is_plain, docs)):
+            if all(map(is_plain, docs)):
                 variants = grouped(variants)
                 if len(variants) > 1:
                     return self.by_rank(variants, place, place.policy)
@@ -134,7 +147,7 @@ class _Merger:
         head, below = _united(variants)
         docs = _distinct(variants)
         if place.united < 1 and any(len(doc["keys"]) != len(below) for doc in docs):
-            is_one_value = place.policy == "object" or all(map(_is_plain, docs))
+            is_one_value = place.policy == "object" or all(map(is_plain, docs))
             if is_one_value and not any(map(self.is_sharded, docs)):
                 return self.by_rank(grouped(variants), place, place.policy)
         merged = map(self.node, below.values(), place.children(below, folder_names(below)))
@@ -178,7 +191,7 @@ class _Merger:
         each = [
             Variant(doc, who)
             for doc, ranks, _ in values
-            for who in ([ranks] if _is_plain(doc) else [1 << rank for rank in members(ranks)])
+            for who in ([ranks] if is_plain(doc) else [1 << rank for rank in members(ranks)])
         ]
         return self.by_rank(each, place, "own")
 
@@ -231,11 +244,6 @@ class _Merger:
 
 def _distinct(variants: list[Variant]) -> list[Doc]:
     return list({id(variant.doc): variant.doc for variant in variants}.values())
-
-
-def _is_plain(doc: Doc) -> bool:
-    """Whether `doc` is plain values throughout: no array, no object's state, no `PerRank`."""
-    return tag(doc) in _CONTAINERS and all(map(_is_plain, items(doc) or ()))
 
 
 def _is_small(doc: Doc) -> bool:

@@ -8,7 +8,7 @@ values, step counts and state that differs by rank, is merged anew at each save.
 import secrets
 import warnings
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -22,14 +22,17 @@ from ..format.form import Entry, Form, lay_out
 from ..format.manifest import Manifest
 from ..format.objects import StoredObject, Write, objects_of
 from ..ranks.call import Call
+from ..ranks.world import World
 from ..sharding.box import ceil_div
 from ..sharding.ranks import RankSet
 from ..storage.writer import Share, plan_files
 from ..tree.codec import fill_in
+from ..tree.paths import Selection
 from ..tree.values import Doc
 from . import replicas
 from .describe import Description, FlatState, describe, flatten_state, read_values, split
 from .merge import MergedBulk, merge_bulk, merge_rest
+from .select import require_used, select, unstorable
 from .variants import Variant, differences, variants_of
 
 
@@ -77,19 +80,37 @@ class Described(NamedTuple):
     last: _LastSave | None  # unless some rank's tree has changed since
 
 
-def describe_on_all_ranks(call: Call, tree: Any, memory: int) -> Described:
+def describe_on_all_ranks(
+    call: Call, tree: Any, memory: int, selection: Selection | None = None
+) -> Described:
     """Raises on all ranks if one of them has a leaf that cannot be saved."""
-    world = call.world
+    selection = selection or Selection()
+    try:
+        chosen, globs = (tree, None) if selection.everything else select(tree, selection)
+        mine = _describe(call.world, chosen, memory)
+    except (TypeError, ValueError) as first:
+        if error := unstorable(tree, selection):
+            raise error from first.__cause__
+        raise
+
+    def agree(messages: Sequence[Doc]) -> bool:
+        ids, used = zip(*messages, strict=True)
+        if any(used):
+            require_used(used)
+        return ids.count(ids[0]) == len(ids)
+
+    # A plan is reused only if every rank still has that very one.
+    all_have_it = call.all_reduce([mine.last.bulk.id if mine.last else None, globs], agree)
+    return mine if all_have_it else mine._replace(last=None)
+
+
+def _describe(world: World, tree: Any, memory: int) -> Described:
     state = flatten_state(tree, world.rank)
     last = _last.get((world.rank, world.ranks))
     if last and (last.bulk.description.signature, last.bulk.memory) != (state.signature, memory):
         last = None
     description = last.bulk.description if last else describe(state, len(world.ranks) == 1)
-    nodes = read_values(description, state)
-    # A plan is reused only if every rank still has that very one.
-    plan_id = last.bulk.id if last else None
-    all_have_it = call.all_reduce([plan_id], lambda ids: ids.count(ids[0]) == len(ids))
-    return Described(state, description, nodes, last if all_have_it else None)
+    return Described(state, description, read_values(description, state), last)
 
 
 def plan_save(

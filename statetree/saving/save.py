@@ -20,6 +20,7 @@ from ..storage import commit
 from ..storage.folder import Folder, PathLike, locate
 from ..storage.writer import Values, values_from, write_jobs
 from ..tree import codec
+from ..tree.paths import Globs, Selection
 from ..tree.values import Doc
 from . import background
 from .background import join_background_save
@@ -40,6 +41,8 @@ def save(
     timeout: float = TIMEOUT,
     memory: int = MEMORY,
     replicas: Literal["check", "first"] = "check",
+    only: Globs = None,
+    skip: Globs = None,
 ) -> None:
     """Save `tree` to `path`: durable and visible whole when this returns, or not at all.
 
@@ -51,15 +54,17 @@ def save(
     "directory", "packed" or "auto". `timeout` is in seconds without progress, and `memory` bounds
     the bytes that a rank holds beyond the tree.
 
+    `only` and `skip` are globs over paths, as in `restore`. One error lists every leaf that cannot
+    be stored, with the `skip` that leaves them out.
+
     Ranks that hold the same shard compare it. Where declared replicas differ only by rounding, the
     first holder's values are saved, with a warning. Any other difference is an error, unless
     `replicas="first"`.
     """
     with begin(find_world(group, collective), "save", timeout) as call:
         require_tree(tree, "save")
-        save_now(
-            call, tree, Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
-        )
+        request = Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
+        save_now(call, tree, replace(request, selection=Selection(only, skip)))
 
 
 def begin(world: World, name: str, timeout: float, owner: object = None) -> Call:
@@ -84,6 +89,7 @@ class Request:
     replicas: Mode
     before_begin: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
     after_commit: Callable[[], None] = lambda: None
+    selection: Selection | None = None
     started: float = field(default_factory=time.monotonic)
 
     @staticmethod
@@ -117,7 +123,7 @@ def check_replicas(replicas: Mode) -> Mode:
 
 def save_now(call: Call, tree: Any, request: Request) -> None:
     with without_gc():
-        mine = describe_on_all_ranks(call, tree, request.memory)
+        mine = describe_on_all_ranks(call, tree, request.memory, request.selection)
         plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
     write_and_commit(call, request, plan, partial(values_from, mine.state.sources, plan.share))
 

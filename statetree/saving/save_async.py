@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from ..live.capture import require_tree
 from ..ranks.call import Call
 from ..ranks.world import TIMEOUT, World, find_world
 from ..storage.folder import PathLike, locate
+from ..tree.paths import Globs, Selection
 from . import background
 from .plan import SavePlan, describe_on_all_ranks, plan_save
 from .save import Request, begin, write_and_commit
@@ -31,6 +33,8 @@ def save_async(
     timeout: float = TIMEOUT,
     memory: int = MEMORY,
     replicas: Literal["check", "first"] = "check",
+    only: Globs = None,
+    skip: Globs = None,
 ) -> Future[None]:
     """`save` in the background. When this returns the tree may be changed again.
 
@@ -44,7 +48,8 @@ def save_async(
 
     def request(call: Call) -> Request:
         require_tree(tree, "save_async")
-        return Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
+        asked = Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
+        return replace(asked, selection=Selection(only, skip))
 
     return save_later(find_world(group, collective), "save_async", timeout, tree, request)
 
@@ -73,7 +78,7 @@ def save_later(
 def _plan_and_copy(
     call: Call, tree: Any, request: Request
 ) -> tuple[SavePlan, list[Array]] | Exception:
-    mine = describe_on_all_ranks(call, tree, request.memory)
+    mine = describe_on_all_ranks(call, tree, request.memory, request.selection)
     try:  # from here on every rank returns a future, whatever goes wrong
         plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
         return plan, snapshot(call, plan.share, mine.state.sources)

@@ -9,6 +9,7 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from ..sharding.ranks import RankSet
+from ..tree.plain import LONG, SCALARS
 from ..tree.values import Doc, dumps
 
 Delta = Sequence[tuple[Sequence[int], Doc]]  # (positions from a node down, what to put there)
@@ -46,6 +47,19 @@ def tag(doc: Doc) -> str:
     if type(doc) is list:
         return "list"
     return doc["type"] if type(doc) is dict and ("items" in doc or "form" in doc) else "value"
+
+
+def is_plain(doc: Doc) -> bool:
+    """Whether `doc` is plain values throughout: no array, no object's state, no `PerRank`."""
+    if type(doc) is not list and tag(doc) not in ("value", "tuple", "deque", "dict"):
+        return False
+    below = items(doc) or ()
+    return SCALARS.issuperset(map(type, below)) or all(map(is_plain, below))
+
+
+def is_long_doc(doc: Doc) -> bool:
+    """Whether `doc` has so many plain values that ranks compare and keep it whole."""
+    return len(items(doc) or ()) >= LONG and is_plain(doc)
 
 
 def same(a: Doc, b: Doc) -> bool:
@@ -116,7 +130,7 @@ def differences(base: Doc, doc: Doc) -> tuple[Delta, Delta]:
     def visit(old: Doc, new: Doc, place: list[int]) -> None:
         if same(old, new):
             return
-        if not _alike(old, new):
+        if not _alike(old, new) or is_long_doc(new):
             nodes.append((place, new))
         elif tag(new) in ("value", "array", "own"):
             leaves.append((place, new))

@@ -23,12 +23,14 @@ from .nodes import (
 )
 from .opaque import Opaque
 from .paths import Path, shown, text
+from .plain import CONTAINERS, DICTS, is_flat
 from .states import Group, ModelState, ObjectState, OptimizerState, State, versioned
 from .values import Doc, Unstorable, decode_value, encode_value
 
 _STATES: dict[str, type[State]] = {s.tag: s for s in (ModelState, OptimizerState, ObjectState)}
 _DICTS: dict[str, type[Any]] = {"OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str, bool, tuple)}
+_NESTED = frozenset({list, dict})
 _NOTES = {"model": str, "optimizer": dict, "dict": dict}
 
 # Takes a leaf, its path and its policy; gives its JSON, or None if it is no array.
@@ -53,13 +55,12 @@ class EncodedStructure(NamedTuple):
 
 def encode(tree: Any, encode_array: EncodeArray | None = None, root: Path = ()) -> Doc:
     """`tree` as JSON; TypeError, with the path, for a leaf that cannot be stored."""
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten(tree, keep_long=True)
     template, paths, policies, _ = encode_structure(structure, root)
     docs = []
     for leaf, path, policy in zip(leaves, paths, policies, strict=True):
-        doc = (
-            encode_array(leaf, path, policy) if encode_array and type(leaf) not in SCALARS else None
-        )
+        is_plain = type(leaf) in SCALARS or type(leaf) in CONTAINERS
+        doc = encode_array(leaf, path, policy) if encode_array and not is_plain else None
         docs.append(encode_leaf(leaf, path) if doc is None else doc)
     return fill_in(template, docs)
 
@@ -104,7 +105,9 @@ def encode_structure(structure: Structure, root: Path = ()) -> EncodedStructure:
             return items
         doc = _header(original)
         if doc["type"] not in ("tuple", "deque", "ranks", "own"):
-            doc["keys"] = [k if type(k) is str and k.isascii() else _key(k, path) for k in keys]
+            doc["keys"] = [
+                k if type(k) is str and k.isascii() else encode_key(k, path) for k in keys
+            ]
         if isinstance(original, State) and original.notes:
             doc["notes"] = [original.notes.get(key) for key in keys]
         return doc | {"items": items}
@@ -120,13 +123,33 @@ def _policy(owner: _Owner, path: Path) -> Policy:
 
 
 def encode_leaf(value: Any, path: Path) -> Doc:
+    if type(value) in CONTAINERS:
+        return _encode_long(value, len(path), path)
     try:
         return encode_value(value)
     except Unstorable:
         raise TypeError(f"{shown(path)} is {_unstorable(value, path)}") from None
 
 
-def _key(key: Hashable, path: Path) -> Doc:
+def _encode_long(node: Any, depth: int, path: Path) -> Doc:
+    """A container of plain values, as `encode` would give it leaf by leaf."""
+    kind = type(node)
+    if kind not in CONTAINERS:
+        return encode_leaf(node, path)
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"{shown(path)} is nested more than {MAX_DEPTH} levels deep.")
+    values = node.values() if kind in DICTS else node
+    if is_flat(node):
+        items = list(map(encode_value, values))
+    else:
+        items = [_encode_long(value, depth + 1, path) for value in values]
+    if kind is list:
+        return items
+    keys = {"keys": list(map(encode_value, node))} if kind in DICTS else {}
+    return _header(node) | keys | {"items": items}
+
+
+def encode_key(key: Hashable, path: Path) -> Doc:
     try:
         return encode_value(key)
     except Unstorable:
@@ -192,7 +215,10 @@ def decode(doc: Doc, decode_array: Callable[[Doc], Any] | None = None) -> Any:
             raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
         before = arrays
         listed = doc if isinstance(doc, list) else doc["items"]
-        items = [visit(item, depth + 1) for item in listed]
+        if type(listed) is list and _NESTED.isdisjoint(map(type, listed)):
+            items = listed[:]
+        else:
+            items = [visit(item, depth + 1) for item in listed]
         return items if type(doc) is list else _node(doc, items, arrays > before)
 
     return visit(doc, 0)

@@ -22,6 +22,8 @@ from . import jax_nodes
 from .classes import as_member_of
 from .configs import config_of
 from .paths import Path, shown
+from .plain import CONTAINERS, is_long
+from .plain import SCALARS as SCALARS
 from .states import Group, State
 
 NAMESPACE = "statetree"
@@ -31,7 +33,6 @@ MAX_DEPTH = 100
 T = TypeVar("T")
 Children = dict[Hashable, Any]
 
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 Structure = optree.PyTreeSpec
 ARRAY_TYPES: set[type] = set()  # those met so far, which spares asking whether they are nodes
 
@@ -309,16 +310,18 @@ def flatten(
     tree: Any,
     capture: Callable[[Any], Any] = unwrap,
     in_state: Callable[[Any], Any] | None = None,
+    keep_long: bool = False,
 ) -> tuple[list[Any], Structure]:
     """The leaves in order, `None` among them, and the structure, whose `unflatten` undoes this.
 
     `capture` gives the node to take in place of an object, such as a model's state. Inside
-    such a state, `in_state` does.
+    such a state, `in_state` does. With `keep_long`, a long run of plain values is one leaf.
     """
+    is_leaf = _is_foreign_or_long if keep_long else is_foreign
 
     def visit(node: Any, depth: int, capture: Callable[[Any], Any]) -> tuple[list[Any], Structure]:
         found, structure = optree.tree_flatten(
-            node, is_foreign, none_is_leaf=True, namespace=OWN_NAMESPACE
+            node, is_leaf, none_is_leaf=True, namespace=OWN_NAMESPACE
         )
         if depth > MAX_DEPTH:
             raise RecursionError
@@ -326,6 +329,8 @@ def flatten(
         parts = [_LEAF] * len(found)
         for i, leaf in enumerate(found):
             if type(leaf) in SCALARS:
+                leaves.append(leaf)
+            elif keep_long and type(leaf) in CONTAINERS and is_long(leaf):
                 leaves.append(leaf)
             elif type(leaf := capture(leaf)) in ARRAY_TYPES or (below := children(leaf)) is None:
                 leaves.append(leaf)
@@ -350,6 +355,10 @@ def flatten(
 
 def is_foreign(node: Any) -> bool:
     return type(node) not in _NATIVE
+
+
+def _is_foreign_or_long(node: Any) -> bool:
+    return type(node) not in _NATIVE or is_long(node)
 
 
 _NATIVE = frozenset({dict, list, tuple, Opened})

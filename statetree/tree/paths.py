@@ -3,6 +3,9 @@
 import re
 from collections.abc import Hashable, Iterable
 from fnmatch import translate
+from typing import Any
+
+from .plain import paths_below
 
 Path = tuple[Hashable, ...]
 Globs = str | Iterable[str] | None
@@ -50,6 +53,42 @@ class Selection:
         chosen, skipped = self._classify(tuple(map(str, path)))
         return chosen and not skipped
 
+    @property
+    def skipped(self) -> list[str]:
+        return list(self._skip)
+
+    def skips(self, path: Path) -> bool:
+        """Whether `skip` matches `path`, and so all that lies under it."""
+        return self._classify(tuple(map(str, path)))[1]
+
+    def may_reach(self, path: Path) -> bool:
+        """Whether `path` is selected, or a glob of `only` might match something under it."""
+        return path in self or any(_may_match(glob, _start(path)) for glob in self._only or ())
+
+    def of_values(self, node: Any, path: Path) -> bool | None:
+        """Whether the plain values in the container `node` are selected; None if only some are."""
+        if self.everything:
+            return True
+        start, found = _start(path), []
+        classes = self._classify(tuple(map(str, path)))
+        for globs, matched in zip((self._only or {}, self._skip), classes, strict=True):
+            some = False
+            for glob, regex in globs.items():
+                if glob.endswith("*") and regex.match(start):
+                    matched = True
+                elif _may_match(glob, start) and any(
+                    name == glob or regex.match(name) for name in paths_below(node, start)
+                ):
+                    some = True
+                else:
+                    continue
+                self.used.add(glob)
+            found.append(matched or (None if some else False))
+        chosen, skipped = found
+        if skipped or chosen is False:
+            return False
+        return None if None in found else True
+
     def require_used(self) -> None:
         """Raise if a glob has matched nothing: it is most likely mistyped."""
         if unused := [repr(glob) for glob in self.globs if glob not in self.used]:
@@ -70,6 +109,16 @@ class Selection:
         found = [glob for glob, regex in globs.items() if glob == name or regex.match(name)]
         self.used.update(found)
         return bool(found)
+
+
+def _start(path: Path) -> str:
+    """How the paths under `path` begin."""
+    return f"{text(path)}/" if path else ""
+
+
+def _may_match(glob: str, start: str) -> bool:
+    literal = re.split(r"[*?[]", glob, maxsplit=1)[0]
+    return glob.startswith(start) or (literal != glob and start.startswith(literal))
 
 
 def _compile(argument: str, globs: str | Iterable[str]) -> dict[str, re.Pattern[str]]:

@@ -19,6 +19,7 @@ from ..sharding.spec import ML_DTYPES, as_dtype
 from .classes import EnumValue
 
 Doc = Any  # a JSON value
+MAX_VALUES = 24_000_000  # JSON values of any kind in one manifest
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
@@ -188,7 +189,8 @@ def _tagged(value: Any) -> tuple[str, Doc]:
         tag, write, _ = _CODECS[kind]
         return tag, write(value)
     if kind in (set, frozenset):
-        return kind.__name__, sorted(map(encode_value, value), key=dumps)
+        docs = list(map(encode_value, value))
+        return kind.__name__, sorted(docs, key=str if set(map(type, docs)) == {int} else dumps)
     if kind is tuple:  # only as a key or in a set; elsewhere a tuple is a node
         return "key", [encode_value(item) for item in value]
     if isinstance(value, np.dtype):

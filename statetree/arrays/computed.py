@@ -55,17 +55,26 @@ class Computed(Source):
         run_jobs(self.jobs(box, into))
 
     def jobs(self, region: Box, into: Array, flat: bool = False) -> Iterator[Job]:
-        room = min(max(memory_limit() // 16, 2 * CHUNK), BLOCK)
+        usual = min(max(memory_limit() // 16, 2 * CHUNK), BLOCK)
         for box, target in as_boxes(region, into, self.spec.shape, flat):
-            for block in chunk_blocks(box, self._chunks, room // 2 // self.spec.dtype.itemsize):
-                for steps in self._fitted(plan(self, block), room):
-                    work = partial(_run, steps, target[steps[-1].box.index(box)], room)
+            room, first = usual, plan(self, next(self._blocks(box, usual)))
+            # Where blocks have to share chunks, as for `w + w.T`, fewer of them read less.
+            cut = first[-1].box.size * self.spec.dtype.itemsize
+            if max(_read_again(first), cut) > max(usual, 8 * CHUNK):
+                room = max(usual, memory_limit() // 5)
+            for block in self._blocks(box, room):
+                whole = first if block == first[-1].box else plan(self, block)
+                for steps in self._fitted(whole, room):
+                    work = partial(_run, steps, target[steps[-1].box.index(box)], usual)
                     yield Job(peak(steps), work, self._threads)
+
+    def _blocks(self, box: Box, room: int) -> Iterator[Box]:
+        return chunk_blocks(box, self._chunks, room // 2 // self.spec.dtype.itemsize)
 
     def _fitted(self, steps: list[Step], room: int) -> Iterator[list[Step]]:
         """`steps`, or those of parts of their box, if that takes more memory than `room`."""
         box, cost = steps[-1].box, peak(steps)
-        for halves in _halves(box, self._chunks, cost > BLOCK) if cost > room else ():
+        for halves in _halves(box, self._chunks, cost > BLOCK // 2) if cost > room else ():
             plans = [plan(self, half) for half in halves]
             if min(map(peak, plans)) < 0.8 * cost:  # else both need most of what the whole does
                 for each in plans:
@@ -185,6 +194,16 @@ def peak(steps: Sequence[Step]) -> int:
         most = max(most, held + size)
         held += size - sum(sizes[i] for i in done)
     return most
+
+
+def _read_again(steps: Sequence[Step]) -> int:
+    """The bytes that `steps` read and that other blocks will read too."""
+    total = 0
+    for source, box, inputs, shared in steps:
+        if not inputs and box.size and (chunks := source.chunks):
+            size = whole_chunks(box, chunks, source.spec.shape).size - (0 if shared else box.size)
+            total += size * source.spec.dtype.itemsize
+    return total
 
 
 def _run(steps: Sequence[Step], into: Array, room: int) -> None:

@@ -22,7 +22,7 @@ from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_value
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
-from .interrupts import Undo
+from .interrupts import Undo, start_thread
 from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress

@@ -5,11 +5,13 @@ thing before it starts that thing, and `guarded` does so again after any error. 
 therefore be harmless when it has been done already, or when the thing never started.
 """
 
+import _thread
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
+from queue import SimpleQueue
 from typing import ParamSpec, Self, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -106,12 +108,36 @@ class Undo:
             self._actions.pop()
 
 
-def join_thread(thread: threading.Thread) -> None:
-    """Wait for a thread that is about to end, even after an interrupt in its `start` or `join`."""
-    for _ in range(1000):
-        if thread not in threading.enumerate():
-            return
+def start_thread(thread: threading.Thread) -> None:
+    """`thread.start()`, but from a thread that signals do not reach.
+
+    Ctrl-C inside `start` can leave a lock held that the new thread then waits for, for ever.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return thread.start()
+    errors: list[RuntimeError | None] = []
+    done: SimpleQueue[None] = SimpleQueue()
+    starters: list[int] = []
+
+    def start() -> None:
         try:
-            thread.join()
-        except RuntimeError:  # it has not begun to run yet, and perhaps never will
+            errors.append(thread.start())  # type: ignore[func-returns-value]
+        except RuntimeError as error:
+            errors.append(error)
+        done.put(None)
+
+    try:
+        starters.extend(map(_thread.start_new_thread, [start], [()]))  # one step, to a signal
+        done.get()
+    except BaseException:
+        while starters and not errors:
             time.sleep(0.001)
+        raise
+    if errors[0]:
+        raise errors[0]
+
+
+def join_thread(thread: threading.Thread) -> None:
+    """Wait for a thread that is about to end, if it was started."""
+    while thread in threading.enumerate():
+        thread.join()  # before Python 3.13, Ctrl-C in this makes the next one return at once

@@ -12,7 +12,7 @@ from .interrupts import on_error
 
 DELAY = 1.0  # seconds of work before a bar appears
 
-_one_bar = threading.Lock()  # the outermost piece of work draws; what it calls stays quiet
+_drawing: "Progress | None" = None  # the outermost piece of work; what it calls stays quiet
 
 
 class Work(Protocol):
@@ -33,17 +33,21 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
+        global _drawing
         self._started = time.monotonic()
         on_error(self.__exit__)
-        self._show = self._show and _is_watched() and _leads() and _one_bar.acquire(False)
+        self._show = self._show and not _drawing and _is_watched() and _leads()
+        if self._show:
+            _drawing = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._show:
-            self._show = False
-            _one_bar.release()
-            if self._bar is not None:
-                self._bar.close()
+        global _drawing
+        self._show = False
+        if _drawing is self:
+            _drawing = None
+        if self._bar is not None:
+            self._bar.close()
 
     def advance(self, amount: int) -> None:
         if not self._show:

@@ -1,7 +1,16 @@
 """Runs something at the n-th line that this thread executes, as a signal handler would."""
 
+import dis
 import sys
 from collections import Counter
+
+
+def _leaves_a_built_in_lock(frame):
+    """A tracer is called between a `with` block and a built-in `__exit__`; a handler never is."""
+    code = frame.f_code
+    if code.co_qualname not in ("enumerate", "Thread._stop", "cached_property.__get__"):
+        return False
+    return dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_CONST", "SWAP")
 
 
 class AtLine:
@@ -16,7 +25,7 @@ class AtLine:
         raise KeyboardInterrupt
 
     def _trace(self, frame, event, _):
-        if event == "line":
+        if event == "line" and not _leaves_a_built_in_lock(frame):
             self.lines.append((frame.f_code.co_filename, frame.f_lineno))
             if len(self.lines) - 1 == self.at:
                 sys.settrace(None)

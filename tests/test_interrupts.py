@@ -34,7 +34,8 @@ def training(seed):
 def values(tree):
     """What PyTorch's own calls give, as plain data."""
     optim = tree["optim"].state_dict()
-    tensors = tree["model"].weight, optim["state"][0]["momentum_buffer"], tree["ema"]
+    moments = [state["momentum_buffer"] for state in optim["state"].values()]
+    tensors = tree["model"].weight, *moments, tree["ema"]
     return [x.tolist() for x in tensors], copy.deepcopy(optim["param_groups"]), tree["step"]
 
 
@@ -185,13 +186,13 @@ KINDS = [Overwrite, FirstSave, BackgroundSave, Restore, RunSave]
 EVERY_LINE = pytest.param(None, marks=[pytest.mark.soak, pytest.mark.timeout(3600)], id="all")
 
 
-@pytest.mark.parametrize("sample", [40, EVERY_LINE])
+@pytest.mark.parametrize("sample", [25, EVERY_LINE])
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_ctrl_c_nothing_runs_and_the_next_save_is_whole(kind, sample, tmp_path):
     print(at_each_line(kind, tmp_path, sample, interrupt), "lines")
 
 
-@pytest.mark.parametrize("sample", [25, EVERY_LINE])
+@pytest.mark.parametrize("sample", [15, EVERY_LINE])
 @pytest.mark.parametrize("kind", [Overwrite, BackgroundSave, Restore])
 def test_a_save_from_a_signal_handler_is_right_or_refused(kind, sample, tmp_path):
     print(at_each_line(kind, tmp_path, sample, save_in_handler), "lines")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from statetree.extend import Array, Box, blocks, ceil_div
+from statetree.extend import Array, Box, blocks, ceil_div, start_thread
 
 log = logging.getLogger("statetree")
 
@@ -92,7 +92,7 @@ def _call_runtime(device: torch.device, function: str, *arguments: int) -> bool:
 
     thread = threading.Thread(target=call, name="statetree-pin")
     try:
-        thread.start()
+        start_thread(thread)
     except RuntimeError:  # no more threads are to be had
         return False
     thread.join()

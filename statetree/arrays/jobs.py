@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from ..errors import StateTreeError
-from ..interrupts import Undo, join_thread
+from ..interrupts import Undo, join_thread, start_thread
 
 MEMORY = 192 << 20  # the default limit
 BLOCK = 16 << 20  # the most that one job stages
@@ -160,7 +160,7 @@ class _Pool:
         thread.run = partial(self._work, thread)  # type: ignore[method-assign]
         self.threads.append(thread)
         try:
-            thread.start()
+            start_thread(thread)
         except RuntimeError:  # no more threads are to be had
             self.threads.remove(thread)
             return False

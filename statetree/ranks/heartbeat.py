@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from ..interrupts import join_thread
+from ..interrupts import join_thread, start_thread
 from .exchange import Exchange
 
 INTERVAL = 0.5  # seconds between heartbeats
@@ -24,7 +24,7 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._beat, name="statetree-beat", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        start_thread(self._thread)
 
     def _is_stopped(self) -> bool:
         try:

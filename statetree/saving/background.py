@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from queue import Empty, SimpleQueue
 
-from ..interrupts import Undo, join_thread, on_error, outer_frames
+from ..interrupts import Undo, join_thread, on_error, outer_frames, start_thread
 from ..ranks.failures import nested
 
 log = logging.getLogger("statetree")
@@ -114,7 +114,7 @@ def start(work: Callable[[], None], what: str, owner: object) -> SaveFuture:
     thread = _Thread(run)
     on_error(thread.finish)
     try:
-        thread.start()
+        start_thread(thread)
     except RuntimeError:  # the process cannot start another thread
         run()
         return future

@@ -92,7 +92,7 @@ def die_at(change, folder, layout):
 
         return call
 
-    for owner, names in {os: "unlink rmdir replace", LocalFolder: "write mark"}.items():
+    for owner, names in {os: "unlink rmdir replace", LocalFolder: "write create_marker"}.items():
         for name in names.split():
             setattr(owner, name, counted(getattr(owner, name)))
     save_both(folder, 2, layout)

@@ -55,7 +55,8 @@ def test_a_container_without_arrays_is_replaced_whole(path):
     st.save(saved | {"late": torch.ones(3), "counts": {"a": 1}}, path)
     shared = []
     tree = {"empty": {"stale": 1}, "none": shared, "grown": shared, "best": {}, "late": None}
-    found = st.restore(tree | {"counts": defaultdict(lambda: 7)}, path)
+    with pytest.warns(UserWarning, match="containers were replaced: empty/stale.$"):
+        found = st.restore(tree | {"counts": defaultdict(lambda: 7)}, path)
     assert found.pop("counts")["new"] == 7
     assert_same(found, saved | {"late": torch.ones(3)})
 

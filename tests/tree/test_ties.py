@@ -12,6 +12,8 @@ import statetree as st
 from statetree import tree
 from statetree.arrays import mapping
 
+pytestmark = pytest.mark.filterwarnings("ignore:Ties are stored once")
+
 TIE = [["embed", "head"]]
 
 

@@ -23,7 +23,7 @@ from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
 from .interrupts import Undo
-from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching
+from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call

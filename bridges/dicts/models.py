@@ -175,7 +175,7 @@ def check(
         missing = []
     if (missing or extra) and all(isinstance(name, str) for name in extra):
         specs = {k: as_source(v).spec if is_array(v) else v for k, v in entries.items()}
-        adapted = wrapped.live.adapts(missing, specs, versions)
+        adapted = wrapped.live.adapts(missing, specs, versions).names
         missing, extra = ([n for n in found if n not in adapted] for found in (missing, extra))
     if missing or extra or misshapen:
         head = f"This {what} does not fit the {wrapped.class_name} that came with it."

@@ -6,7 +6,7 @@ So names, hooks, buffers and extra state work as for any module, and FSDP's own 
 which gathers and depends on the user's settings, never runs.
 """
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from statetree.extend import LiveModel, Member, ModelState, Undo
+from statetree.extend import LiveModel, Member, ModelState, Undo, Upgrades
 
 from . import flat, names
 from .flat import FlatSlice, Piece, Unit
@@ -126,8 +126,8 @@ class FlatModule(LiveModel):
                     _swap(stack, vars(module), name, placed[module][name])
             yield bare
 
-    def prepare(self, filled: Sequence[str]) -> None:
-        self.inner.prepare([name for name in filled if name not in self.flat])
+    def prepare(self, filled: Sequence[str], computed: Collection[str] = ()) -> None:
+        self.inner.prepare([name for name in filled if name not in self.flat], computed)
 
     def put(self, state: ModelState) -> nn.Module:
         for unit in self.units:
@@ -158,9 +158,9 @@ class FlatModule(LiveModel):
 
     def adapts(
         self, missing: Sequence[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
-    ) -> set[str]:
+    ) -> Upgrades:
         if any(name in self.flat for name in missing):
-            return set()  # the model's own loading code would fill the stand-in
+            return Upgrades()  # the model's own loading code would fill the stand-in
         with self._bare():
             return self.inner.adapts(missing, saved, versions)
 

@@ -1,9 +1,8 @@
 """Modules whose `state_dict` shares their memory: plain, DDP, compiled, FSDP2, tensor parallel."""
 
-import copy
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -14,17 +13,17 @@ from statetree.extend import (
     LiveModel,
     Member,
     ModelState,
-    Spec,
+    Upgrades,
     identity,
     is_array,
     require_kind,
     versioned,
 )
 
-from . import names
+from . import names, upgrades
 from .dtensors import is_dtensor_type, local_tensor
 from .meta import default_device, note_offloaded
-from .tensors import torch_dtype
+from .upgrades import has_loading_code
 
 
 class Module(LiveModel):
@@ -74,14 +73,16 @@ class Module(LiveModel):
                 notes[name], members[name] = "buffer", Member(value)
         return ModelState(entries, meta, notes, members)
 
-    def prepare(self, filled: Sequence[str]) -> None:
+    def prepare(self, filled: Sequence[str], computed: Collection[str] = ()) -> None:
         members, device = self.state.members, None
-        for name in filled:
+        for name in (*filled, *computed):
             # Where a hook computes an entry, the tensor that it is loaded into needs memory too.
             for tensor in (members[name].leaf, self.tensors.get(name)) if name in members else ():
                 if is_array(tensor) and local_tensor(tensor).is_meta:
                     device = device or _device(list(self.tensors.values()))
                     require_kind(tensor).materialize(tensor, device)  # type: ignore[attr-defined]
+                    if name in computed:  # its module may take what it holds for a default
+                        local_tensor(tensor).detach().zero_()
 
     def put(self, state: ModelState) -> nn.Module:
         """Arrays are in place by now, so only what has loading code of its own is loaded.
@@ -145,9 +146,9 @@ class Module(LiveModel):
 
     def adapts(
         self, missing: Sequence[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
-    ) -> set[str]:
+    ) -> Upgrades:
         odd = {*missing, *(saved.keys() - self.state.keys())}
-        return _adapted(self.tree, odd, saved, versions)
+        return upgrades.find(self.tree, odd, saved, versions)
 
 
 def _state_dict(module: nn.Module) -> dict[str, Any]:
@@ -209,56 +210,6 @@ def _device(tensors: Sequence[Any]) -> torch.device:
     return next((t.device for t in tensors if not t.is_meta), default_device())
 
 
-def has_loading_code(module: nn.Module) -> bool:
-    """Whether `module` may change a state dict before it is loaded."""
-    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-    return overrides or bool(module._load_state_dict_pre_hooks)
-
-
 def has_hooks(module: nn.Module) -> bool:
     """Whether loading a state dict into `module` does more than copy tensors."""
     return has_loading_code(module) or bool(module._load_state_dict_post_hooks)
-
-
-def _adapted(
-    tree: names.Modules, odd: set[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
-) -> set[str]:
-    """The `odd` names that the modules' own code loads. Each is tried on a copy without data."""
-    found: set[str] = set()
-    for prefix, _, module in reversed(tree):
-        if not has_loading_code(module) or names.wrapped_name(module):
-            continue
-        mine = {name for name in odd - found if name.startswith(prefix)}
-        entries = _below(saved, prefix) if mine else {}
-        if entries:
-            own = _below({f"{name}.".lstrip("."): v for name, v in versions.items()}, prefix)
-            left = _try(module, entries, {name[:-1]: dict(v) for name, v in own.items()})
-            found |= set() if left is None else mine - {prefix + name for name in left}
-    return found
-
-
-def _below(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {name[len(prefix) :]: v for name, v in entries.items() if name.startswith(prefix)}
-
-
-def _on_meta(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(tuple(shape), dtype=dtype, device="meta")
-
-
-def _try(module: nn.Module, saved: dict[str, Any], versions: dict[str, Any]) -> list[str] | None:
-    """The names that are still missing or extra once `module` has loaded; None if it could not."""
-    try:
-        entries = {
-            name: _on_meta(entry.shape, torch_dtype(entry.dtype)) if type(entry) is Spec else entry
-            for name, entry in saved.items()
-        }
-        memo: dict[int, Any] = {id(b): _on_meta(b.shape, b.dtype) for b in module.buffers()}
-        memo |= {
-            id(p): nn.Parameter(_on_meta(p.shape, p.dtype), False) for p in module.parameters()
-        }
-        twin = copy.deepcopy(module, memo)
-        with warnings.catch_warnings(action="ignore"):  # torch warns of copies to meta tensors
-            result = twin.load_state_dict(versioned(entries, versions), strict=False)
-        return [names.canonical(twin, k) for k in (*result.missing_keys, *result.unexpected_keys)]
-    except Exception:  # whatever cannot be tried out is reported as the mismatch that it seems
-        return None

@@ -1,7 +1,7 @@
 """The bridge protocol: a live object taken apart into a typed node, and the way to put it back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..tree.paths import Path
@@ -20,6 +20,7 @@ class Live:
     """
 
     state: State
+    lends_arrays = False  # whether arrays of `state` may be filled in place, and then be `put`
 
     def put(self, state: Any) -> Any:
         """Give the object `state`, a node of the type of `self.state`; return the object."""
@@ -30,21 +31,33 @@ class Live:
         return None
 
 
+@dataclass(frozen=True)
+class Upgrades:
+    """The `names` that do not fit a model, but that its own loading code takes care of."""
+
+    names: set[str] = field(default_factory=set)
+    renamed: dict[str, str] = field(default_factory=dict)  # saved names, with the model's for them
+    computed: set[str] = field(default_factory=set)  # the model's other names that get a value
+
+
 class LiveModel(Live):
     state: ModelState
 
-    def prepare(self, names: Sequence[str]) -> None:
-        """Called before the entries `names` are filled: the moment to give meta tensors memory."""
+    def prepare(self, names: Sequence[str], computed: Collection[str] = ()) -> None:
+        """Called before the entries `names` are filled: the moment to give meta tensors memory.
+
+        The model's own loading code is going to fill the `computed` ones.
+        """
 
     def adapts(
         self, missing: Sequence[str], saved: Mapping[str, Any], versions: Mapping[str, Any]
-    ) -> set[str]:
-        """The names that do not fit, but that the model's own loading code takes care of.
+    ) -> Upgrades:
+        """What the model's own loading code does about the names that do not fit.
 
         `missing` has those that are not saved, or not in their shape. `saved` has a `Spec`, or a
         plain value, for every saved entry.
         """
-        return set()
+        return Upgrades()
 
     def unfilled(self) -> list[str]:
         """The names of tensors that still have no data."""

@@ -98,7 +98,9 @@ def in_place(obj: Any, state: Any, set: Callable[[Any], object]) -> LiveObject:
         set(state)
         return obj
 
-    return LiveObject(state, {"class": class_name(type(obj))}, put)
+    live = LiveObject(state, {"class": class_name(type(obj))}, put)
+    live.lends_arrays = True
+    return live
 
 
 def _open_user(recipe: _Recipe, obj: Any) -> Live:

@@ -36,6 +36,7 @@ from ..tree.paths import Path, Selection, shown
 from ..tree.plain import CONTAINERS, SCALARS, count_values, is_long
 from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
+from .borrow import Borrowed, settle
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
 from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object
@@ -81,6 +82,8 @@ class Matcher:
         self.rank, self.positions, self.pure = rank, positions, pure
         self.report, self.fills = Report(), Fills()
         self.models: list[PutModel] = []
+        self.loaders: dict[Path, Step] = {}
+        self.borrowed: list[Borrowed] = []
         self.maybe_meta: list[tuple[Path, Any]] = []
         self.lacking: list[tuple[Hashable, Path]] = []  # arrays that only a tie can still fill
         self.suppliers = Suppliers()
@@ -99,6 +102,8 @@ class Matcher:
                 f"is tied to {shown(first)} in the tree, but the two were saved with "
                 "different values"
             )
+        if self.borrowed:
+            settle(self.borrowed, fills)
         report.missing |= {shown(path): MISSING for tie, path in self.lacking if tie not in filled}
         report.used = sorted(self.selection.used)
         return RestorePlan(
@@ -109,6 +114,7 @@ class Matcher:
             report,
             frozenset(report.misshapen.keys() | fills.dropped),
             self.models,
+            self.loaders,
             self.maybe_meta,
             self._warnings,
             self._classes,

@@ -26,13 +26,13 @@ class Fills:
         self.dropped: set[str] = set()  # the paths of ties that stay as they are
         self._new: dict[Hashable, Fill] = {}
         self._ties: list[tuple[Hashable, Path, Source, Any]] = []
-        self._alive: list[Any] = []  # identities hold only while their arrays live
+        self.targets: list[Any] = []  # all that were seen: identities hold only while they live
 
     def tie(self, target: Any, kind: ArrayKind | None = None) -> Hashable:
         """What `by_target` knows `target` by; None if it cannot be written to."""
         if isinstance(target, Source) or not (kind := kind or require_kind(local(target))).mutable:
             return None
-        self._alive.append(target)
+        self.targets.append(target)
         return identity(target) if type(target) is Shard else kind.identity(target)
 
     def into(self, fill: Fill, tie: Hashable) -> Fill:
@@ -47,7 +47,7 @@ class Fills:
 
     def new(self, fill: Fill, like: Hashable, tie: Hashable = None) -> Fill:
         """Fill a new array: one for each `like` of a tied source. It stands for the tie `tie`."""
-        first = self._new.setdefault((_saved_identity(fill.source), like), fill)
+        first = self._new.setdefault((saved_identity(fill.source), like), fill)
         if first is fill:
             self.all.append(fill)
         if tie is not None:
@@ -60,7 +60,7 @@ class Fills:
         Gives those pairs of names.
         """
         differ = [
-            _saved_identity(source) != _saved_identity(first := self.by_target[tie].source)
+            saved_identity(source) != saved_identity(first := self.by_target[tie].source)
             and not same_values(first, source, as_local(target).held_boxes())
             for tie, _, source, target in self._ties
         ]
@@ -77,7 +77,7 @@ class Fills:
         return pairs
 
 
-def _saved_identity(source: Source) -> Hashable:
+def saved_identity(source: Source) -> Hashable:
     return identity(source.array) if isinstance(source, LocalArray) else id(source)
 
 

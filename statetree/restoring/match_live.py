@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..arrays.kinds import kind_of
 from ..arrays.local import as_source, is_array
-from ..live.protocol import Live, LiveModel, SelfMatching
+from ..live.protocol import Live, LiveModel, SelfMatching, Upgrades
 from ..sharding.ranks import ByRank, PerRank
 from ..tree.nodes import Children, children, is_keyed, keyed_like
 from ..tree.paths import Path, shown
 from ..tree.states import ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
+from .borrow import borrower, may_refuse
 from .match_arrays import match_array
 from .match_ranks import own_value
 from .steps import ABSENT, CapturedModel, Keep, PutMatched, PutModel, PutObject, Step, Steps
@@ -41,7 +42,7 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
 
 def _captured_model(matcher: "Matcher", state: Any, source: Any, path: Path) -> Step:
     saved, _ = _saved_model(source, state)
-    steps = _entries(matcher, state, saved, set(), path)
+    steps = _entries(matcher, state, saved, Upgrades(), path)
     for name, leaf in () if matcher.pure else state.items():
         inner, leaf = (*path, name), state.members[name].leaf if name in state.members else leaf
         if is_array(leaf):
@@ -58,7 +59,7 @@ def _live_model(matcher: "Matcher", target: Any, live: LiveModel, source: Any, p
     saved, versions = _saved_model(source, state)
     adapted = _adapted(matcher, live, saved, versions or {}, path)
     if versions is None:  # as good as new, but for the modules that had to upgrade their entries
-        old = {name.rpartition(".")[0] for name in adapted}
+        old = {name.rpartition(".")[0] for name in adapted.names}
         versions = {k: v for k, v in state.meta.get("versions", {}).items() if k not in old}
     steps = _entries(matcher, state, saved, adapted, path)
     restored = {
@@ -66,7 +67,7 @@ def _live_model(matcher: "Matcher", target: Any, live: LiveModel, source: Any, p
         for name, step in steps.items()
         if name in saved and matcher.selected(saved[name], (*path, name))
     }
-    matcher.models.append(PutModel(path, target, live, restored, versions))
+    matcher.models.append(PutModel(path, target, live, restored, versions, adapted))
     return matcher.models[-1]
 
 
@@ -86,11 +87,11 @@ def _versions(source: Any) -> Mapping[str, Any] | None:
 
 
 def _entries(
-    matcher: "Matcher", state: ModelState, saved: Children, adapted: set[str], path: Path
+    matcher: "Matcher", state: ModelState, saved: Children, adapted: Upgrades, path: Path
 ) -> Steps:
     steps: Steps = {}
     for name, leaf in state.items():
-        if name in adapted:
+        if name in adapted.names:
             continue
         inner, entry = (*path, name), saved.get(name, ABSENT)
         if state.notes.get(name) == "extra":  # its module decides what fits
@@ -112,16 +113,28 @@ def _entries(
         else:
             steps[name] = match_array(matcher, leaf, entry, inner, True, kind_of(leaf))
     for name, entry in saved.items():
-        if name in adapted:
-            steps[name] = matcher.replace(ABSENT, entry, (*path, name))
+        if name in adapted.names:
+            steps[name] = _upgraded(matcher, state, adapted.renamed.get(name), entry, (*path, name))
         elif name not in state:
             matcher.extra(entry, (*path, name))
     return steps
 
 
+def _upgraded(
+    matcher: "Matcher", state: ModelState, name: str | None, entry: Any, path: Path
+) -> Step:
+    """An entry for the model's loading code. If that only gives it `name`, it is read in place."""
+    leaf = state.members[name].leaf if name in state.members else None
+    if not is_array(leaf):
+        return matcher.replace(ABSENT, entry, path)
+    if (*path[:-1], name) not in matcher.selection:
+        return Keep(leaf)
+    return match_array(matcher, leaf, entry, path, True, kind_of(leaf))
+
+
 def _adapted(
     matcher: "Matcher", live: LiveModel, saved: Children, versions: Mapping[str, Any], path: Path
-) -> set[str]:
+) -> Upgrades:
     """The names that do not fit, but that the model upgrades by itself when it loads them."""
     state = live.state
     odd = [
@@ -131,15 +144,18 @@ def _adapted(
         or (name in state.members and getattr(saved[name], "shape", leaf.shape) != leaf.shape)
     ]
     if not odd and len(saved) == len(state):
-        return set()
+        return Upgrades()
     specs = {
         name: as_source(entry).spec if is_array(entry) else entry
         for name, entry in saved.items()
         if isinstance(name, str) and (*path, name) in matcher.selection
     }
-    return live.adapts(
-        [name for name in odd if (*path, name) in matcher.selection], specs, versions
-    )
+    wanted = [name for name in odd if (*path, name) in matcher.selection]
+    found = live.adapts(odd, specs, versions) if len(wanted) < len(odd) else None
+    # A renamed entry can be skipped, but the loading code would compute any other regardless.
+    if found and found.computed.issubset(wanted):
+        return found
+    return live.adapts(wanted, specs, versions)
 
 
 def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path) -> Step:
@@ -163,11 +179,22 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
         return matcher.replace(
             state, ObjectState(source, meta | {"type": state.meta["type"]}), path
         )
-    before = len(matcher.report.misshapen)
-    step = matcher.replace(state, ObjectState(source, meta), path)
+    before, borrowed = len(matcher.report.misshapen), len(matcher.borrowed)
+    allocate = None
+    if live.lends_arrays and not matcher.pure:
+        allocate = borrower(matcher, state, path, allocate)
+    step = matcher.replace(state, ObjectState(source, meta), path, allocate)
     if len(matcher.report.misshapen) > before:
+        del matcher.borrowed[borrowed:]
+        for inner in [at for at in matcher.loaders if at[: len(path)] == path]:
+            del matcher.loaders[inner]
         return Keep(target)  # half of an object's state would be worse than none
-    return step if matcher.pure else PutObject(path, live, step)
+    if matcher.pure:
+        return step
+    matcher.loaders[path] = put = PutObject(path, live, step)
+    if live.lends_arrays and may_refuse(matcher, state, source):
+        matcher.report.early.append(shown(path))
+    return put
 
 
 def _other_class(saved: ObjectState, state: State) -> str | None:

@@ -46,7 +46,7 @@ class Destination(NamedTuple):
 def allocate(plan: RestorePlan) -> list[Destination]:
     """Make the new arrays, and give meta tensors memory. No earlier step changes the tree."""
     for model in plan.models:
-        model.live.prepare([str(name) for name in model.fitting(plan)])
+        model.prepare(plan)
     found = []
     for fill in plan.fills:
         target = fill.target

@@ -14,13 +14,17 @@ _SHOWN = 40
 
 @dataclass
 class Report:
-    """Paths, each with its reason. `loaded` says whether any leaf fits, `used` which globs hit."""
+    """Paths, each with its reason. `loaded` says whether any leaf fits, `used` which globs hit.
+
+    `early` has the objects whose loaders may refuse their state, and so run before all else.
+    """
 
     missing: dict[str, str] = field(default_factory=dict)
     extra: dict[str, str] = field(default_factory=dict)
     misshapen: dict[str, str] = field(default_factory=dict)
     loaded: bool = False
     used: list[str] = field(default_factory=list)
+    early: list[str] = field(default_factory=list)
 
     @staticmethod
     def join(docs: Sequence[dict[str, Any]]) -> "Report":
@@ -32,6 +36,7 @@ class Report:
             first.extra = _under(first.extra, report.extra) | _under(report.extra, first.extra)
             first.loaded |= report.loaded
             first.used = sorted({*first.used, *report.used})
+            first.early = sorted({*first.early, *report.early})
         return first
 
     def judge(self, source: str, globs: Sequence[str], strict: bool, pure: bool) -> str | None:

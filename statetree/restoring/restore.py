@@ -3,9 +3,9 @@
 import os
 import time
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from math import prod
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
@@ -18,17 +18,20 @@ from ..ranks.world import TIMEOUT, World, find_world
 from ..saving.background import join_background_save
 from ..storage.disk import DIRECT_MEMORY
 from ..tree.nodes import Root
-from ..tree.paths import Globs, Path, Selection, shown
+from ..tree.paths import Globs, Path, Selection, first_few, shown
+from .borrow import split
 from .match import Matcher
 from .open import Checkpoint, resolve
+from .overflow import overflow_jobs
 from .reads import Uncached, allocate, finish, jobs_of, plan_reads
 from .report import Report
-from .steps import ABSENT, STILL_META, Fill, RestorePlan, put_back, still_on_meta
+from .steps import ABSENT, STILL_META, Done, Fill, RestorePlan, put_back, still_on_meta
 
 Tree = TypeVar("Tree")
 
 _CHANGED = "The tree was partly overwritten: restore it again before you use it."
 _UNCHANGED = "Nothing in the tree was changed."
+_ONLY = "Nothing in the tree was changed, except perhaps {}."
 _NAMED = 20  # paths in one warning
 
 
@@ -61,7 +64,7 @@ def restore(
     """
     join_background_save()
     started, world = time.monotonic(), find_world(group, collective)
-    is_changed: bool | None = None  # None until the tree and the source are known to fit
+    changes: str | None = None  # None until the tree and the source are known to fit
     try:
         with Call(world, "restore", timeout) as call, io_timeout(timeout), without_gc() as gc:
             require_tree(tree, "restore")
@@ -73,21 +76,34 @@ def restore(
             matcher = Matcher(Scope(tree).live, selection, world.rank, positions, pure=False)
             saved = resolve(source, tree)
             plan = matcher.plan(tree, saved)
-            if warning := _check_on_all_ranks(call, plan.report, saved, selection, strict):
+            warning, early = _check_on_all_ranks(call, plan.report, saved, selection, strict)
+            if warning:
                 warnings.warn(warning, stacklevel=3)
 
-            is_changed, current_frame().changes_tree = plan.in_place, True
-            arrays = _read(plan, memory, world, gc, call)
+            current_frame().changes_tree = True
+            rest, begun, arrays = plan, None, _Arrays()
+            if early:  # loaders that may refuse their state do so before anything else changes
+                changes = _ONLY.format(first_few(early, _NAMED))
+                steps = [step for path, step in plan.loaders.items() if shown(path) in early]
+                first, rest = split(plan, steps)
+                begun = Done(plan, _read(first, memory, world, gc, arrays, call).values)
+                call.barrier()
+                for step in steps:
+                    step.run(begun)
+                call.barrier()
+
+            changes = _CHANGED if plan.in_place or early else _UNCHANGED
+            _read(rest, memory, world, gc, arrays, call)
             call.barrier()  # no object takes its state unless every rank could read
 
-            is_changed = True
-            result = put_back(plan, arrays.values)
+            changes = _CHANGED
+            result = put_back(plan, arrays.values, begun)
             call.barrier()
     except BaseException as error:
-        if is_changed is not None or isinstance(error, CorruptError):
-            _add_to_message(error, _CHANGED if is_changed else _UNCHANGED)
+        if changes or isinstance(error, CorruptError):
+            _add_to_message(error, changes or _UNCHANGED)
         raise
-    _warn(plan, arrays.requantized)
+    _warn(plan, arrays)
     if world.is_coordinator:
         where = f"{'on this rank ' * (len(world.ranks) > 1)}from {_name(saved)}"
         log_transfer("Restored", arrays.nbytes, where, started)
@@ -111,22 +127,31 @@ def load(source: Any, like: Any = None, *, memory: int = MEMORY) -> Any:
     with without_gc() as gc:
         plan = matcher.plan(ABSENT if like is None else like, saved)
         plan.report.judge(_name(saved), (), strict=True, pure=True)
-        arrays = _read(plan, memory, world, gc)
+        arrays = _read(plan, memory, world, gc, _Arrays())
     result = put_back(plan, arrays.values)
-    _warn(plan, arrays.requantized)
+    _warn(plan, arrays)
     return result
 
 
-class _Arrays(NamedTuple):
-    values: dict[Fill, Any]
-    nbytes: int
-    requantized: set[Path]
+@dataclass
+class _Arrays:
+    """What has been read so far."""
+
+    values: dict[Fill, Any] = field(default_factory=dict)
+    nbytes: int = 0
+    requantized: set[Path] = field(default_factory=set)
+    overflowed: set[Path] = field(default_factory=set)
 
 
 def _read(
-    plan: RestorePlan, memory: int, world: World, gc: Undo, call: Call | None = None
+    plan: RestorePlan,
+    memory: int,
+    world: World,
+    gc: Undo,
+    arrays: _Arrays,
+    call: Call | None = None,
 ) -> _Arrays:
-    """`gc` turns the garbage collector on again."""
+    """Add the arrays of `plan` to `arrays`. `gc` turns the garbage collector on again."""
     # Filling the page cache takes longer than reading the disk, so a restore goes past it. But
     # replicas are read by several ranks, and people `load` one checkpoint again and again.
     uncached: Uncached = "none"
@@ -138,10 +163,13 @@ def _read(
     nbytes = sum([prod(read.box.shape) * read.source.spec.dtype.itemsize for read in reads])
     if nbytes > memory:  # or a user's function could leave more than that in cycles
         gc.now()
-    requantized: set[Path] = set()
     with Progress("Restoring" if call else "Loading", nbytes, world.is_coordinator) as progress:
-        run_jobs(progress.track(jobs_of(reads, requantized)), memory, call)
-    return _Arrays(finish(destinations), nbytes, requantized)
+        run_jobs(progress.track(jobs_of(reads, arrays.requantized)), memory, call)
+    if casts := [d for d in destinations if d.local.spec.dtype != d.fill.source.spec.dtype]:
+        run_jobs(overflow_jobs(casts, arrays.overflowed), memory, call)
+    arrays.values |= finish(destinations)
+    arrays.nbytes += nbytes
+    return arrays
 
 
 def _name(saved: Any) -> str:
@@ -156,15 +184,19 @@ def _positions(world: World, alone: bool) -> list[tuple[int, int]]:
 
 def _check_on_all_ranks(
     call: Call, report: Report, saved: Any, selection: Selection, strict: bool
-) -> str | None:
-    """Raise on all ranks if the restore must not go on; else give its warning, if it has one."""
+) -> tuple[str | None, list[str]]:
+    """Raise on all ranks if the restore must not go on.
+
+    Gives its warning, if it has one, and the paths of the objects whose loaders run first.
+    """
     stored = saved._stored if isinstance(saved, Checkpoint) else None
-    warning = None
+    answer = None
     if messages := call.gather([asdict(report), stored and stored.manifest.id, _name(saved)]):
         _require_one_checkpoint([(found, where) for _, found, where in messages], call.world)
         joined = Report.join([doc for doc, *_ in messages])
-        warning = joined.judge(_name(saved), selection.globs, strict, pure=False)
-    return cast(str | None, call.broadcast(warning))
+        answer = [joined.judge(_name(saved), selection.globs, strict, pure=False), joined.early]
+    warning, early = call.broadcast(answer)
+    return warning, early
 
 
 def _require_one_checkpoint(opened: list[tuple[str | None, str]], world: World) -> None:
@@ -189,13 +221,16 @@ def _add_to_message(error: BaseException, text: str) -> None:
         error.add_note(text)
 
 
-def _warn(plan: RestorePlan, requantized: set[Path]) -> None:
+def _warn(plan: RestorePlan, arrays: _Arrays) -> None:
     found = dict(plan.warnings)
     if on_meta := list(map(shown, still_on_meta(plan))):
         found[STILL_META] = on_meta
-    if requantized:
+    if arrays.overflowed:
+        text = "These have saved values too large for their dtypes, which became infinite or NaN"
+        found[text] = sorted(map(shown, arrays.overflowed))
+    if arrays.requantized:
         text = "The optimizer's blocks are not the saved ones, so these were quantized once more"
-        found[text] = sorted(map(shown, requantized))
+        found[text] = sorted(map(shown, arrays.requantized))
     for text, paths in found.items():
         paths = list(dict.fromkeys(paths))
         more = f", and {len(paths) - _NAMED:,} more" * (len(paths) > _NAMED)

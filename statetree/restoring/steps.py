@@ -7,7 +7,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from ..arrays.kinds import ArrayKind, kind_named
 from ..arrays.local import has_data
 from ..arrays.source import Source
-from ..live.protocol import Live, LiveModel
+from ..live.protocol import Live, LiveModel, Upgrades
 from ..sharding.box import Box
 from ..sharding.spec import Spec
 from ..tree.classes import with_attributes
@@ -78,6 +78,7 @@ class RestorePlan:
     report: Report
     refused: frozenset[str]  # the paths that do not fit, and stay as they are without `strict`
     models: list["PutModel"]
+    loaders: dict[Path, Step]  # the step of each object that takes its state whole
     maybe_meta: list[tuple[Path, Any]]  # the models and arrays that may be left without data
     warnings: Warnings
     classes: dict[str, type[Any]]  # the dataclasses and namedtuples to rebuild
@@ -90,12 +91,17 @@ class Done:
     plan: RestorePlan
     arrays: dict[Fill, Any]
     refilled: set[int] = field(default_factory=set)  # the ids of placeholders that have been used
+    loaded: dict[int, Any] = field(default_factory=dict)  # objects, by the id of their step
     shared: dict[str, Any] = field(default_factory=dict)  # plain objects with several paths
 
 
-def put_back(plan: RestorePlan, arrays: dict[Fill, Any]) -> Any:
-    """Give objects their state and containers their values; return the restored tree."""
-    return plan.root.run(Done(plan, arrays))
+def put_back(plan: RestorePlan, arrays: dict[Fill, Any], begun: Done | None = None) -> Any:
+    """Give objects their state and containers their values; return the restored tree.
+
+    `begun` is the run in which some objects have had theirs already.
+    """
+    done = replace(begun, arrays=begun.arrays | arrays) if begun else Done(plan, arrays)
+    return plan.root.run(done)
 
 
 def still_on_meta(plan: RestorePlan) -> Iterator[Path]:
@@ -275,7 +281,9 @@ class PutObject(Step):
     state: Step
 
     def run(self, done: Done) -> Any:
-        return _put(self.live, self.state.run(done), self.path)
+        if id(self) not in done.loaded:
+            done.loaded[id(self)] = _put(self.live, self.state.run(done), self.path)
+        return done.loaded[id(self)]
 
 
 @dataclass(frozen=True)
@@ -298,6 +306,14 @@ class PutModel(Step):
     live: LiveModel
     entries: Steps
     versions: Mapping[str, Any] = field(repr=False)
+    upgrades: Upgrades = field(repr=False)
+
+    def prepare(self, plan: RestorePlan) -> None:
+        renamed, names = self.upgrades.renamed, self.fitting(plan)
+        filled = [
+            renamed.get(str(k), str(k)) for k, step in names.items() if type(step) is not Keep
+        ]
+        self.live.prepare(filled, self.upgrades.computed if names else ())
 
     def fitting(self, plan: RestorePlan) -> Steps:
         if not plan.refused:

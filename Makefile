@@ -28,7 +28,7 @@ else
 CREATE = $(call conda_create,$(VENV),$(PINS))
 endif
 
-.PHONY: test test-versions test-install soak lint demo bench docs
+.PHONY: test test-integrations test-versions test-install soak lint demo bench docs
 
 $(VENV)/.installed: pyproject.toml $(PINS)
 	test -x $(BIN)/python || $(CREATE)
@@ -41,6 +41,9 @@ build/constraints-newest.txt: constraints.txt
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-integrations: $(VENV)/.installed
+	$(BIN)/pytest -m integration $(ARGS)
 
 # A failure on one version does not keep the others from running.
 test-versions:

@@ -65,6 +65,7 @@ def _try(
     saved entry that it got, or None if its value was computed.
     """
     origins: dict[str, str | None] = {}
+    shapes: dict[str, torch.Size] = {}
 
     def watch(name: str, each: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for key, tensor in names.tensors(each):
@@ -87,7 +88,6 @@ def _try(
             id(p): nn.Parameter(_on_meta(p.shape, p.dtype), False) for p in module.parameters()
         }
         twin = copy.deepcopy(module, memo)
-        shapes = {}
         for name, _, each in names.walk(twin):
             shapes |= {name + key: tensor.shape for key, tensor in names.tensors(each)}
             each.register_load_state_dict_pre_hook(partial(watch, name))

@@ -33,7 +33,8 @@ def _is_narrower(wanted: DType, saved: DType) -> bool:
     """bfloat16 is not narrower than float32: it has the same exponents."""
     if not (is_float(wanted) or wanted.kind == "c"):
         return False
-    return float(ml_dtypes.finfo(wanted).max) < float(ml_dtypes.finfo(saved).max) / 1.5
+    limits: Any = ml_dtypes.finfo
+    return float(limits(wanted).max) < float(limits(saved).max) / 1.5
 
 
 def _check(source: Source, box: Box, flat: bool, data: Any, path: Path, found: set[Path]) -> None:

@@ -29,7 +29,8 @@ def subclasses(base: type) -> list[type]:
     """Every class below `base`. Of two namesakes with one base, the newer comes later."""
     found, seen = [base], {id(base)}
     for kind in found:
-        new = [below for below in type.__subclasses__(kind) if id(below) not in seen]
+        direct: list[type] = type.__subclasses__(kind)
+        new = [below for below in direct if id(below) not in seen]
         seen.update(map(id, new))
         found += new
     return found[1:]
@@ -78,7 +79,7 @@ class EnumValue:
     def member_of(self, kind: type[Enum]) -> Enum | None:
         """The member with this name: `auto()` gives other values once a member is added."""
         members = kind.__members__
-        if self.name in members:
+        if self.name is not None and self.name in members:
             return members[self.name]
         with suppress(KeyError, ValueError, TypeError):
             if self.name is None:  # no flag at all, or a value that a pickle gave

@@ -27,8 +27,7 @@ class Config:
     is_open: Callable[[Any], bool] = lambda _: True  # whether it takes any keys, as a dict does
 
 
-@lru_cache(maxsize=1024)
-def config_of(kind: type) -> Config | None:
+def _config_of(kind: type) -> Config | None:
     if issubclass(kind, NAMESPACES) and not is_dataclass(kind):
         return _NAMESPACE
     for base in kind.__mro__:
@@ -40,7 +39,10 @@ def config_of(kind: type) -> Config | None:
     return None
 
 
-def omegaconf_class(name: object) -> type | None:
+config_of: Callable[[type], Config | None] = lru_cache(maxsize=1024)(_config_of)
+
+
+def omegaconf_class(name: object) -> type[Any] | None:
     """The container of OmegaConf that is called `name`, if the program has imported that."""
     return getattr(sys.modules.get("omegaconf"), str(name), None) if name in OMEGACONF else None
 
@@ -148,7 +150,7 @@ def _make_config(kind: type, new: Fields) -> Any:
     library = sys.modules["omegaconf"]
     if issubclass(kind, library.DictConfig):
         return kind(new, flags={"allow_objects": True})
-    return kind(list(new.values()), flags={"allow_objects": True})  # type: ignore[call-arg]
+    return kind(list(new.values()), flags={"allow_objects": True})
 
 
 def _fill_config(config: Any, new: Fields) -> Any:

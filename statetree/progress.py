@@ -1,10 +1,10 @@
-"""A progress bar for long work: in terminals and notebooks, and never in logs."""
+"""A progress bar for long work, in terminals and notebooks; and the line that the log gets."""
 
 import logging
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 from . import late
@@ -97,9 +97,47 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.3g} TB"
 
 
-def log_transfer(verb: str, nbytes: int, where: str, started: float) -> None:
+class Phases:
+    """How long each phase of a call took on this rank, and how much of that was its own work."""
+
+    def __init__(self, started: float | None = None) -> None:
+        self.started = self._last = time.monotonic() if started is None else started
+        self.waited = 0.0  # for other ranks, in the phase that is under way
+        self.stall: float | None = None  # set if the caller went on before the call had ended
+        self._seconds: dict[str, float] = {}
+        self.own: dict[str, float] = {}
+
+    def end(self, phase: str) -> None:
+        """Add the time since the last phase ended to `phase`."""
+        now = time.monotonic()
+        seconds, waited, self._last, self.waited = now - self._last, self.waited, now, 0.0
+        self._seconds[phase] = self._seconds.get(phase, 0) + seconds
+        # Clocks differ, but all ranks end "join" together: the later one came, the less it took.
+        own = -seconds if phase == "join" else seconds - waited
+        self.own[phase] = round(self.own.get(phase, 0) + own, 4)
+
+    def end_stall(self) -> None:
+        self.stall = time.monotonic() - self.started
+
+    def text(self, by_rank: Mapping[int, Mapping[str, float]]) -> str:
+        """The stall, the phases and the slowest rank, given each rank's `own`."""
+        stall = self._last - self.started if self.stall is None else self.stall
+        phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in self._seconds.items())
+        text = f"; stall {stall:.2f} s; {phases}"
+        if len(by_rank) == 1:
+            return text
+        slowest = max(by_rank, key=lambda rank: sum(by_rank[rank].values()))
+        behind = {}
+        for phase, seconds in by_rank[slowest].items():
+            times = sorted(own.get(phase, 0) for own in by_rank.values())
+            behind[phase] = seconds - times[(len(times) - 1) // 2]
+        worst = max(behind, key=behind.__getitem__)
+        return f"{text}; slowest: rank {slowest}, {behind[worst]:.2f} s behind in {worst}"
+
+
+def log_transfer(verb: str, nbytes: int, where: str, started: float, more: str = "") -> None:
     seconds = max(time.monotonic() - started, 1e-9)
     size, rate = size_text(nbytes), size_text(nbytes / seconds)
     logging.getLogger("statetree").info(
-        "%s %s %s in %.2f s (%s/s)", verb, size, where, seconds, rate
+        "%s %s %s in %.2f s (%s/s)%s", verb, size, where, seconds, rate, more
     )

@@ -7,6 +7,7 @@ be set only once, by whichever rank is first, so either all ranks return or all 
 """
 
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -14,6 +15,7 @@ from typing import Self
 
 from ..arrays.jobs import io_timeout
 from ..interrupts import Frame, current_frame, on_error, outer_frames
+from ..progress import Phases
 from ..tree.values import Doc
 from . import failures, heartbeat
 from .exchange import Exchange, Message, Result, polling
@@ -46,8 +48,11 @@ class Call:
 
     _exchange: Exchange
 
-    def __init__(self, world: World, name: str, timeout: float) -> None:
+    def __init__(
+        self, world: World, name: str, timeout: float, phases: Phases | None = None
+    ) -> None:
         self.world, self.name, self.timeout = world, name, check_timeout(timeout)
+        self.phases, self._round_began = phases or Phases(), time.monotonic()
         self.on_failure: Callable[[bool], None] = lambda all_stopped: None
         self._alone = len(world.ranks) == 1
         self._interval = min(heartbeat.INTERVAL, timeout / 4)
@@ -123,6 +128,7 @@ class Call:
         """
         if self._alone:
             return [list(message)]
+        self._round_began = time.monotonic()
         messages: list[list[Doc]] | None = self._run(lambda: self._gather(Message(list(message))))
         return messages
 
@@ -159,8 +165,8 @@ class Call:
 
     def _end_round(self, step: Callable[[], Result], cause: Exception | None = None) -> Doc:
         value = self._run(step, cause)
-        self._exchange.round += 1
-        self._gathered = False
+        self._exchange.round, self._gathered = self._exchange.round + 1, False
+        self.phases.waited += time.monotonic() - self._round_began
         self.progress()
         return value
 

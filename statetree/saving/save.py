@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from ..format import manifest
 from ..format.manifest import Manifest
 from ..interrupts import guarded, outer_frames
 from ..live.capture import require_tree
-from ..progress import Progress, log_transfer
+from ..progress import Phases, Progress, log_transfer
 from ..ranks.call import Call
 from ..ranks.failures import nested
 from ..ranks.world import TIMEOUT, World, find_world
@@ -67,12 +67,17 @@ def save(
         save_now(call, tree, replace(request, selection=Selection(only, skip)))
 
 
-def begin(world: World, name: str, timeout: float, owner: object = None) -> Call:
+def begin(
+    world: World, name: str, timeout: float, owner: object = None, started: float | None = None
+) -> Call:
     """Enter a call once the background save has ended. It fails if that failed unseen."""
     if outer := next((frame for frame in outer_frames() if frame.changes_tree), None):
         raise nested(name, outer.name)  # the tree may be half restored
+    phases = Phases(started)
     join_background_save()  # first, since calls among the same ranks must not overlap
-    call = Call(world, name, timeout).__enter__()
+    phases.end("last save")
+    call = Call(world, name, timeout, phases).__enter__()
+    phases.end("join")
     background.wait(owner)  # inside the call, since some ranks may have looked and others not
     return call
 
@@ -90,7 +95,6 @@ class Request:
     before_begin: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
     after_commit: Callable[[], None] = lambda: None
     selection: Selection | None = None
-    started: float = field(default_factory=time.monotonic)
 
     @staticmethod
     def of(
@@ -125,27 +129,33 @@ def save_now(call: Call, tree: Any, request: Request) -> None:
     with without_gc():
         mine = describe_on_all_ranks(call, tree, request.memory, request.selection)
         plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
+    call.phases.end("plan")
     write_and_commit(call, request, plan, partial(values_from, mine.state.sources, plan.share))
 
 
 def write_and_commit(call: Call, request: Request, plan: SavePlan, values: Values) -> None:
-    folder, share = request.folder, plan.share
+    folder, share, phases = request.folder, plan.share, call.phases
     with io_timeout(call.timeout):
         begun = _begin_commit(call, request, plan.manifest)
+        phases.end("prepare")
         jobs = write_jobs(folder, begun.id, begun.generation, share, values)
         with Progress("Saving", share.nbytes, show=call.world.is_coordinator) as progress:
             run_jobs(progress.track(jobs, copies=2), share.memory, call)
             run_jobs(folder.sync(), share.memory, call)
+        phases.end("write")
         # The id says that a rank has come this far, with its files durable.
-        finished = call.gather([begun.id])
+        finished = call.gather([begun.id, dict(phases.own)])
+        phases.end("write")  # which lasts until the slowest rank is done
         if begun.transaction and finished:  # on rank 0
-            if finished.count([begun.id]) < len(finished):
+            if any(message[:1] != [begun.id] for message in finished):
                 raise StateTreeError("Ranks are at different steps of the save, so it was dropped.")
             begun.transaction.commit(begun.manifest)
             request.after_commit()
         call.broadcast()
-    if call.world.is_coordinator:
-        log_transfer("Saved", plan.nbytes, f"to {folder}", request.started)
+    if finished:
+        phases.end("commit")
+        times = phases.text(dict(zip(call.world.ranks, (own for _, own in finished), strict=True)))
+        log_transfer("Saved", plan.nbytes, f"to {folder}", phases.started, times)
 
 
 class _Begun(NamedTuple):

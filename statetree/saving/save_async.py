@@ -1,5 +1,6 @@
 """`save_async`: a save that copies this rank's share first, and writes it from another thread."""
 
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -66,11 +67,14 @@ def save_later(
 
     The caller must be `guarded`, which ends the call if this raises.
     """
+    started = time.monotonic()
     with background.exclusive(name):
-        call = begin(world, name, timeout, owner)
+        call = begin(world, name, timeout, owner, started)
         request = ask(call)
         with without_gc():
             copied = _plan_and_copy(call, tree, request)
+        call.phases.end("copy")
+        call.phases.end_stall()
         work = partial(_finish, call, request, copied)
         return background.start(work, f"The background save to {request.folder}", owner)
 
@@ -81,6 +85,7 @@ def _plan_and_copy(
     mine = describe_on_all_ranks(call, tree, request.memory, request.selection)
     try:  # from here on every rank returns a future, whatever goes wrong
         plan = plan_save(call, mine, request.layout, request.memory, request.replicas)
+        call.phases.end("plan")
         return plan, snapshot(call, plan.share, mine.state.sources)
     except Exception as error:
         return error

@@ -123,7 +123,7 @@ class Phases:
         """The stall, the phases and the slowest rank, given each rank's `own`."""
         stall = self._last - self.started if self.stall is None else self.stall
         phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in self._seconds.items())
-        text = f"; stall {stall:.2f} s; {phases}"
+        text = f"stall {stall:.2f} s; {phases}; "
         if len(by_rank) == 1:
             return text
         slowest = max(by_rank, key=lambda rank: sum(by_rank[rank].values()))
@@ -132,12 +132,12 @@ class Phases:
             times = sorted(own.get(phase, 0) for own in by_rank.values())
             behind[phase] = seconds - times[(len(times) - 1) // 2]
         worst = max(behind, key=behind.__getitem__)
-        return f"{text}; slowest: rank {slowest}, {behind[worst]:.2f} s behind in {worst}"
+        return f"{text}slowest: rank {slowest}, {behind[worst]:.2f} s behind in {worst}; "
 
 
 def log_transfer(verb: str, nbytes: int, where: str, started: float, more: str = "") -> None:
     seconds = max(time.monotonic() - started, 1e-9)
     size, rate = size_text(nbytes), size_text(nbytes / seconds)
     logging.getLogger("statetree").info(
-        "%s %s %s in %.2f s (%s/s)%s", verb, size, where, seconds, rate, more
+        "%s %s %s in %.2f s (%s%s/s)", verb, size, where, seconds, more, rate
     )

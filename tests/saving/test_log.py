@@ -18,7 +18,7 @@ from tests.saving.simulated import on_threads
 
 
 def seconds(line):
-    found = re.findall(r"[;,] ([a-z ]+) (\d+\.\d+) s", line)
+    found = re.findall(r"(?:[;,] |\()([a-z ]+) (\d+\.\d+) s", line)
     return {name: float(figure) for name, figure in found}
 
 
@@ -73,7 +73,7 @@ def test_the_slowest_rank_is_named_with_its_phase(path, clock, caplog, slow, pha
     with before(LocalFolder, "sync", lambda: lose_time("write")):
         on_threads(3, save)
     (line,) = caplog.messages
-    assert re.search(rf"; slowest: rank {slow}, \d\d+\.\d\d s behind in {phase}$", line)
+    assert re.search(rf"; slowest: rank {slow}, \d\d+\.\d\d s behind in {phase};", line)
 
 
 def test_a_rank_that_calls_late_is_the_slowest(path, clock, caplog):
@@ -85,4 +85,4 @@ def test_a_rank_that_calls_late_is_the_slowest(path, clock, caplog):
     with_others = threading.local()
     with before(Call, "__init__", lambda: with_others.waits and clock.skip()):
         on_threads(3, save)
-    assert re.search(r"slowest: rank 1, .* behind in join$", caplog.messages[0])
+    assert re.search(r"slowest: rank 1, .* behind in join;", caplog.messages[0])

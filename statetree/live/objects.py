@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from ..tree.classes import attributes, choose, is_own_package, is_plain_class, package, subclasses
-from ..tree.nodes import children, is_stateful
+from ..tree.nodes import children, is_stateful, walk
+from ..tree.plain import is_long
 from ..tree.states import ObjectState
 
 _PROCESS = secrets.token_hex(4)
@@ -23,7 +24,7 @@ def is_plain_object(obj: Any) -> bool:
         is_plain_class(type(obj))
         and not is_stateful(obj)
         and children(obj) is None
-        and not any(map(is_stateful, attributes(obj).values()))
+        and not any(is_stateful(leaf) for _, leaf in walk(attributes(obj), is_long))
     )
 
 

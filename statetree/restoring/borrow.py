@@ -56,6 +56,13 @@ def borrower(matcher: "Matcher", state: Any, path: Path, first: "Allocate | None
     return allocate
 
 
+def protect_skipped(matcher: "Matcher", state: Any, path: Path) -> None:
+    """Keep `settle` from filling, under another name, an array of `state` that is not selected."""
+    for at, leaf in walk(state, is_long, path):
+        if is_array(leaf) and at not in matcher.selection:
+            matcher.fills.tie(leaf)
+
+
 def _fillable(array: Any) -> LocalArray | None:
     if array is None or isinstance(array, Source) or not has_data(array):
         return None

@@ -82,6 +82,7 @@ class Matcher:
         self.rank, self.positions, self.pure = rank, positions, pure
         self.report, self.fills = Report(), Fills()
         self.models: list[PutModel] = []
+        self.renamed: dict[Hashable, str] = {}  # the saved names that models have upgraded so far
         self.loaders: dict[Path, Step] = {}
         self.borrowed: list[Borrowed] = []
         self.maybe_meta: list[tuple[Path, Any]] = []

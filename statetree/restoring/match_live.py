@@ -8,11 +8,12 @@ from ..arrays.kinds import kind_of
 from ..arrays.local import as_source, is_array
 from ..live.protocol import Live, LiveModel, SelfMatching, Upgrades
 from ..sharding.ranks import ByRank, PerRank
+from ..tree.names import is_optimizer, with_names
 from ..tree.nodes import Children, children, is_keyed, keyed_like
 from ..tree.paths import Path, shown
 from ..tree.states import ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
-from .borrow import borrower, may_refuse
+from .borrow import borrower, may_refuse, protect_skipped
 from .match_arrays import match_array
 from .match_ranks import own_value
 from .steps import ABSENT, CapturedModel, Keep, PutMatched, PutModel, PutObject, Step, Steps
@@ -30,7 +31,9 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
     if live is not None and isinstance(live.state, ObjectState):
         return _object(matcher, target, live, source, path)
     if isinstance(live, SelfMatching):
-        if (state := live.match(matcher, source, path)) is None:
+        if (
+            state := live.match(matcher, _upgraded_names(matcher, live, source, path), path)
+        ) is None:
             return Keep(target)
         return state if matcher.pure else PutMatched(path, live, state, target)
     if not is_keyed(source):
@@ -61,6 +64,8 @@ def _live_model(matcher: "Matcher", target: Any, live: LiveModel, source: Any, p
     if versions is None:  # as good as new, but for the modules that had to upgrade their entries
         old = {name.rpartition(".")[0] for name in adapted.names}
         versions = {k: v for k, v in state.meta.get("versions", {}).items() if k not in old}
+    for before, now in adapted.renamed.items():  # an optimizer of several models adds their keys
+        matcher.renamed |= {before: now} | {f"{key}.{before}": f"{key}.{now}" for key in path[-1:]}
     steps = _entries(matcher, state, saved, adapted, path)
     restored = {
         name: step
@@ -132,6 +137,15 @@ def _upgraded(
     return match_array(matcher, leaf, entry, path, True, kind_of(leaf))
 
 
+def _upgraded_names(matcher: "Matcher", live: Live, source: Any, path: Path) -> Any:
+    """A saved optimizer, under the names that its parameters have since their models upgraded."""
+    if not (matcher.renamed and is_optimizer(source) and is_optimizer(live.state)):
+        return source
+    mine = {name for group in live.state["param_groups"] for name in group["params"]}
+    names = {old: new for old, new in matcher.renamed.items() if new in mine and old not in mine}
+    return with_names(source, lambda name: names.get(name, name), path) if names else source
+
+
 def _adapted(
     matcher: "Matcher", live: LiveModel, saved: Children, versions: Mapping[str, Any], path: Path
 ) -> Upgrades:
@@ -169,6 +183,8 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
             source = ObjectState(saved, {"versions": v} if (v := _versions(source)) else {})
         else:
             return matcher.other_type(target, source, path, f"the state of a {state.meta['class']}")
+    if live.lends_arrays and not matcher.selection.everything:
+        protect_skipped(matcher, state, path)
     if not matcher.selected(source, path):
         return Keep(target)
     if why := _other_class(source, state) or live.misfit(source):

@@ -10,6 +10,8 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, get_args
 
+from .plain import SCALARS
+
 Fields = dict[Hashable, Any]
 
 NAMESPACES = (Namespace, SimpleNamespace)
@@ -107,7 +109,8 @@ def _set_fields(model: Any, new: Fields) -> Any:
             model.__pydantic_private__[name] = value
             continue
         (vars(model) if name in declared or extra is None else extra)[str(name)] = value
-        if type(value) not in (bool, int, float, str, type(None)) or old.get(name, ...) != value:
+        before = old.get(name, ...)
+        if type(value) not in SCALARS or type(before) is not type(value) or before != value:
             given.add(name)
     return model
 

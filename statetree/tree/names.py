@@ -107,7 +107,7 @@ def rename_parameters(
                 return f"{new}{renamed(name.removeprefix(old))}"
         return renamed(name)
 
-    result = _with_names(optimizer, new_name, path)
+    result = with_names(optimizer, new_name, path)
     if owners:
         result.meta["owners"] = {renamed(key): prefixes[old] for key, old in owners.items()}
     return result
@@ -138,7 +138,7 @@ def drop_orphans(before: Any, after: Any) -> Any:
         has_model = any(parameter.path[:-1] in models for parameter in paired[path].values())
         if not has_model and all(name is _DROP for name in names.values()):
             return node
-        return _with_names(node, lambda name: names.get(name, name), path)
+        return with_names(node, lambda name: names.get(name, name), path)
 
     above = {path[:depth] for path in paired for depth in range(len(path))}
     return fold(
@@ -189,7 +189,7 @@ def _has_names(group: Any) -> bool:
     return isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple)
 
 
-def _with_names(optimizer: Any, renamed: Rename, path: Path) -> Any:
+def with_names(optimizer: Any, renamed: Rename, path: Path) -> Any:
     """`optimizer` with other names for its parameters, in its state and in its groups."""
 
     def regroup(group: Any) -> Any:

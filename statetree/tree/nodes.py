@@ -85,7 +85,7 @@ def children(node: Any) -> Children | None:
         return {"value": node.value}
     if isinstance(node, ByRank):
         return dict(enumerate(node.values))
-    if isinstance(node, Spec | Shard | type) or is_stateful(node):
+    if isinstance(node, Spec | Shard | type | Enum) or is_stateful(node):
         return None
     if is_registered_node(node):
         level = optree.tree_flatten_one_level(node, namespace=NAMESPACE)

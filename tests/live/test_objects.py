@@ -5,6 +5,7 @@ import enum
 import threading
 from argparse import Namespace
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -28,7 +29,13 @@ class Parts(enum.Flag):
     B = 2
 
 
-@pytest.mark.parametrize("member", [*Mode, *Level, Parts.A, Parts.A | Parts.B, Parts(0)], ids=repr)
+class Size(NamedTuple("Size", [("width", int)]), enum.Enum):
+    WIDE = (8,)
+
+
+@pytest.mark.parametrize(
+    "member", [*Mode, *Level, *Size, Parts.A, Parts.A | Parts.B, Parts(0)], ids=repr
+)
 def test_an_enum_round_trips_as_a_value_a_key_and_in_a_set(member, path):
     tree = {"x": member, "in": [{member: 1}, {member}]}
     st.save(tree, path, metadata={"x": member})
@@ -219,7 +226,7 @@ class Pickled:
 
 
 @pytest.mark.parametrize(
-    "value", [threading.Event(), Pickled(), Limits(torch.nn.ReLU()), Limits(print)]
+    "value", [threading.Event(), Pickled(), Limits([torch.nn.ReLU()]), Limits(print)]
 )
 def test_an_object_that_is_more_than_its_attributes_is_refused(value, path):
     with pytest.raises(TypeError, match="0/value.* cannot be stored"):

@@ -81,6 +81,13 @@ def test_a_loader_that_refuses_its_state_does_so_before_anything_else_changes(sa
     assert not (tree["w"].any() or tree["other"].state["w"].any() or tree["n"])
 
 
+def test_a_skipped_array_is_not_filled_under_another_name(path):
+    st.save([Keeps(w=torch.ones(2)), Keeps(w=torch.ones(2))], path)
+    shared = torch.zeros(2)
+    first, second = st.restore([Keeps(w=shared), Keeps(w=shared)], path, skip="1")
+    assert first.state["w"].all() and not second.state["w"].any()
+
+
 def test_a_loader_that_refuses_on_one_rank_stops_all_before_they_change(path):
     st.save({"w": torch.ones(2), "obj": Copies(w=torch.ones(2))}, path)
 
@@ -131,6 +138,20 @@ def test_names_that_a_module_upgrades_are_checked_and_can_be_skipped(old_norm):
     assert torch.equal(weights.original0, before) and torch.equal(
         weights.original1, old[0].weight_v
     )
+
+
+def test_an_optimizer_follows_the_names_that_its_model_upgrades(old_norm, path):
+    def train(model, optim):
+        optim.zero_grad()
+        model(torch.ones(3)).square().sum().backward()
+        optim.step()
+        return model(torch.ones(3))
+
+    old, new = ([model, torch.optim.Adam(model.parameters())] for model in (old_norm[0], normed()))
+    train(*old)
+    st.save(old, path)
+    st.restore(new, path)
+    assert torch.equal(train(*old), train(*new))
 
 
 def test_names_that_a_module_upgrades_are_sharded_as_it_is(old_norm):

@@ -5,7 +5,7 @@ or `Source` for its files. These names are not yet public: they may change in an
 """
 
 from .arrays.coding import Coded, CodedPiece, Coding
-from .arrays.jobs import BLOCK, Job, run_jobs
+from .arrays.jobs import BLOCK, Job, require_wanted, run_jobs
 from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
 from .arrays.lazy import InlineArray, LazyArray, lazily
 from .arrays.local import (
@@ -43,6 +43,7 @@ from .sharding.shardings import BoxSharding, FlatSharding, NamedSharding, Shardi
 from .sharding.spec import ML_DTYPES, DType, Shard, Spec, as_dtype, can_cast, dtype_name, is_float
 from .storage.commit import Transaction, find_markers
 from .storage.disk import fsync
+from .storage.drivers import wait
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
 from .tree.classes import EnumValue

@@ -1,4 +1,4 @@
-"""Other libraries' files: DCP, `torch.save` and safetensors. None of them is imported for this."""
+"""Other libraries' files: DCP, `torch.save`, safetensors, npz and Orbax. None is imported."""
 
 from .detect import is_list_of_files, open_files, open_path
 from .export import write

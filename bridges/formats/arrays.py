@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -41,10 +42,21 @@ class Storage:
     def start(self) -> int:
         return self._start
 
+    @property
+    def gap(self) -> int:
+        return _LOCAL_GAP if self.file.is_local else _REMOTE_GAP
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        self.file.read_into(self.start + offset, buffer)
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.read_into(offset, data := bytearray(count))
+        return bytes(data)
+
     def check(self) -> None:
         crc = 0
         for at in range(0, self.size, BLOCK):
-            crc = zlib.crc32(self.file.read(self.start + at, min(BLOCK, self.size - at)), crc)
+            crc = zlib.crc32(self.read(at, min(BLOCK, self.size - at)), crc)
         if self.crc and crc != self.crc:
             raise CorruptError(f"{self.file} is damaged: a tensor's bytes fail their checksum.")
 
@@ -66,7 +78,7 @@ class Strided(Foreign):
         storage: Storage,
         offset: int = 0,
         strides: Shape | None = None,
-        flags: frozenset[str] = frozenset(),  # torch's lazy "conj" and "neg"
+        flags: frozenset[str] = frozenset(),  # torch's lazy "conj" and "neg"; "swap" for bytes
     ) -> None:
         self.spec, self.storage, self.offset, self.flags = spec, storage, offset, flags
         self.strides = c_strides(spec.shape) if strides is None else strides
@@ -81,26 +93,27 @@ class Strided(Foreign):
         yield self.storage
 
     def read(self, box: Box, into: Array) -> None:
-        file, width, span = self.storage.file, self.dtype.itemsize, self._span(box.shape)
+        storage, width, span = self.storage, self.dtype.itemsize, self._span(box.shape)
         first = self.offset + sum(i * s for i, s in zip(box.offset, self.strides, strict=True))
-        start = self.storage.start + first * width
+        start = first * width
         steps = [s if n > 1 else 0 for n, s in zip(box.shape, self.strides, strict=True)]
         in_order = all(
             n == 1 or s == c for n, s, c in zip(box.shape, steps, c_strides(box.shape), strict=True)
         )
         if in_order and into.dtype == self.dtype and into.flags.c_contiguous and not self.flags:
-            file.read_into(start, into.reshape(-1).view(np.uint8))
+            storage.read_into(start, into.reshape(-1).view(np.uint8))
             return
         if span > 1:
             axis = steps.index(max(steps))
             gap = box.shape[axis] * steps[axis] - span
-            if span * width > BLOCK or gap * width > (_LOCAL_GAP if file.is_local else _REMOTE_GAP):
+            if span * width > BLOCK or gap * width > storage.gap:
                 for half in _halves(box, axis):
                     self.read(half, into[half.index(box)])
                 return
         data = np.empty(span * width, np.uint8)
-        file.read_into(start, data)
+        storage.read_into(start, data)
         values: Array = np.ndarray(box.shape, self.dtype, data, 0, [s * width for s in steps])
+        values = values.byteswap() if "swap" in self.flags else values
         values = np.conj(values) if "conj" in self.flags else values
         copy(into, -values if "neg" in self.flags else values)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from statetree.extend import CorruptError, Folder, Opaque, PathLike, StateTreeError, locate
 
-from . import dcp, ranks, safetensors, torch_save
-from .archives import ZIP, open_archive
+from . import dcp, npz, orbax, ranks, safetensors, torch_save
+from .archives import EMPTY_ZIP, ZIP, open_archive
 from .files import File
 
 # The files that stand for a Hugging Face folder, in the order in which transformers tries them.
@@ -17,8 +17,7 @@ _USUAL = safetensors.SINGLE, safetensors.INDEX, "pytorch_model.bin", "pytorch_mo
 _INDEX = re.compile(r".*\.index(\.[^/]+)?\.json", re.IGNORECASE)
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)((?:\..+)?\.(?:safetensors|bin))", re.IGNORECASE)
 _WHOLE = re.compile(r".*\.safetensors|(\w*pytorch|adapter)_model(\..+)?\.bin", re.IGNORECASE)
-_WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-_LONGEST_INDEX = 256 << 20
+_WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz")
 
 # How other files begin, what they are, and what to do about it.
 _UNPACK = "Unpack it first."
@@ -47,7 +46,11 @@ def open_path(path: PathLike) -> Found | None:
         names = [] if file else folder.names() or []
     except NotADirectoryError:
         return None
-    return _joined([file]) if file else _dcp(folder, names) or _weights_in(folder, names)
+    if file:
+        return _joined([file])
+    if orbax.matches(folder, names):
+        return _join([Found("orbax", *orbax.read(folder, names))], [folder.url])
+    return _dcp(folder, names) or _weights_in(folder, names)
 
 
 def open_files(paths: Sequence[PathLike]) -> Found:
@@ -86,8 +89,14 @@ def _file(file: File) -> Found:
     head = file.head()
     if safetensors.matches(head):
         return Found("safetensors", *safetensors.read(file))
-    if head.startswith(ZIP):
-        tree, metadata = torch_save.read_archive(file, open_archive(file, file.stream()))
+    if head.startswith(npz.NPY):
+        if isinstance(array := npz.read_npy(file), Opaque):
+            raise StateTreeError(f"{file} holds nothing but {array}.")
+        return Found("npz", array, {})
+    if head.startswith((ZIP, EMPTY_ZIP)):
+        if npz.matches(archive := open_archive(file, file.stream())):
+            return Found("npz", npz.read(file, archive), {})
+        tree, metadata = torch_save.read_archive(file, archive)
     elif torch_save.is_stream(head):
         tree, metadata = torch_save.read(file), {}
     elif _INDEX.fullmatch(file.url):
@@ -104,7 +113,7 @@ def _file(file: File) -> Found:
 
 def _refusal(file: File, head: bytes) -> StateTreeError:
     """Why a file is not read. None of it is quoted, since it may be a link to any file."""
-    if file.url.endswith((".distcp", dcp.METADATA, "statetree.json")):
+    if file.url.endswith((".distcp", dcp.METADATA, "statetree.json", orbax.TREE)):
         return StateTreeError(f"{file} is one file of a checkpoint. Open the folder that holds it.")
     if head[257:262] == b"ustar":
         return StateTreeError(
@@ -196,10 +205,8 @@ def _without_index(folder: Folder, shards: list[re.Match[str]]) -> Found:
 
 
 def _sharded(folder: Folder, index: File) -> Found:
-    if index.size > _LONGEST_INDEX:
-        raise CorruptError(f"{index} has {index.size:,} bytes, and the limit is 256 MiB.")
     with index.parsing("its list of shards"):
-        homes = dict(json.loads(index.read(0, index.size))["weight_map"])
+        homes = dict(json.loads(index.whole())["weight_map"])
         names = dict.fromkeys(homes.values())
     if not homes or any(_INDEX.fullmatch(str(name)) for name in names):
         raise CorruptError(f"{index} does not list shards.")

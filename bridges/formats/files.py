@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pickle import UnpicklingError
+from tokenize import TokenError
 from typing import IO, Any
 from zipfile import BadZipFile
 
@@ -22,8 +23,17 @@ from statetree.extend import (
 )
 
 _HEAD = 512
+_LONGEST = 256 << 20
 _LFS = b"version https://git-lfs"
-_PARSE_ERRORS = *MALFORMED, BadZipFile, EOFError, MemoryError, NotImplementedError, UnpicklingError
+_PARSE_ERRORS = (
+    *MALFORMED,
+    BadZipFile,
+    EOFError,
+    MemoryError,
+    NotImplementedError,
+    TokenError,
+    UnpicklingError,
+)
 _SMALL = 32 << 10  # a part of a file that is read in one go
 
 
@@ -106,6 +116,13 @@ class File:
             )
         return head
 
+    def whole(self) -> bytes:
+        """All of a file that describes others, such as an index."""
+        if self.reaches(_LONGEST + 1):
+            raise CorruptError(f"{self} has more than the limit of {_LONGEST:,} bytes.")
+        self.head()
+        return self._folder.read(self._key, _LONGEST) or b""
+
     def read(self, offset: int, count: int) -> bytes:
         data = bytearray(count)
         self.read_into(offset, data)
@@ -116,11 +133,11 @@ class File:
             if len(buffer):
                 self._folder.read_into(self._key, offset, [buffer], None)
         except Damaged as fault:
-            self._require_unchanged()
+            self.require_unchanged()
             raise CorruptError(f"{self} {fault}.") from None
-        self._require_unchanged()
+        self.require_unchanged()
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         if self._folder.version(self._key) != self._version:
             raise CorruptError(f"{self} was changed or removed after it was opened.")
 

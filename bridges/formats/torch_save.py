@@ -41,7 +41,9 @@ def read_archive(file: File, archive: zipfile.ZipFile, start: int = 0) -> tuple[
     """The tree in an archive that begins at `start`, and its metadata."""
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
-        raise StateTreeError(f"{file} is a zip archive, but not one that torch.save wrote.")
+        raise StateTreeError(
+            f"{file} is a zip archive, but not one that torch.save or NumPy wrote."
+        )
     if any(entry.compress_type or entry.flag_bits & 1 for entry in entries.values()):
         raise StateTreeError(
             f"{file} is compressed or encrypted, as TorchScript and repacked archives are, so it "

@@ -6,6 +6,7 @@ from statetree.extend import CorruptError, shown, walk
 
 from .arrays import Foreign
 from .flat import Unnamed
+from .zarr_arrays import ZarrArray
 
 
 def verify(checkpoint: Any) -> None:
@@ -14,6 +15,8 @@ def verify(checkpoint: Any) -> None:
     for path, node in walk(checkpoint):
         for _, leaf in walk(node.parts if isinstance(node, Unnamed) else node):
             try:
+                if isinstance(leaf, ZarrArray):
+                    leaf.check()
                 for storage in leaf.storages() if isinstance(leaf, Foreign) else ():
                     if storage not in sound:
                         storage.check()

@@ -10,7 +10,7 @@ from ..live.protocol import Live, LiveModel, SelfMatching
 from ..sharding.ranks import ByRank, PerRank
 from ..tree.nodes import Children, children, is_keyed, keyed_like
 from ..tree.paths import Path, shown
-from ..tree.states import ModelState, ObjectState, State
+from ..tree.states import Group, ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
 from .match_arrays import match_array
 from .match_ranks import own_value
@@ -18,6 +18,8 @@ from .steps import ABSENT, CapturedModel, Keep, PutMatched, PutModel, PutObject,
 
 if TYPE_CHECKING:
     from .match import Matcher
+
+_NESTS = dict, Group, list
 
 
 def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, path: Path) -> Step:
@@ -76,8 +78,25 @@ def _saved_model(source: Any, state: ModelState) -> tuple[Children, Mapping[str,
     if isinstance(source, ModelState):
         return saved, versions
     versions = versions and match_versions(versions, state.meta.get("versions", {}))
+    saved = _dotted(saved, state)
     names = match_keys(saved, state)
     return {names[key]: entry for key, entry in saved.items()}, versions
+
+
+def _dotted(saved: Children, state: ModelState) -> Children:
+    """Dicts that are nested as the modules are, as JAX keeps parameters, under dotted names."""
+    nested = [key for key, entry in saved.items() if key not in state and type(entry) in _NESTS]
+    if not nested:
+        return saved
+    modules = {n[:i] for n in map(str, state) for i, char in enumerate(n) if char == "."}
+    found = dict(saved)
+    for name in nested:  # which grows
+        below = {f"{name}.{key}": entry for key, entry in (children(found[name]) or {}).items()}
+        if str(name) in modules and below and found.keys().isdisjoint(below):
+            del found[name]
+            found |= below
+            nested += [k for k, entry in below.items() if k not in state and type(entry) in _NESTS]
+    return found
 
 
 def _versions(source: Any) -> Mapping[str, Any] | None:

@@ -4,13 +4,16 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import unquote
 
 from ..arrays.jobs import Job, require_wanted
 from ..arrays.source import Array
 from ..errors import CorruptError, Damaged
 from ..format.manifest import HEAD_BYTES, MANIFEST, MAX_BYTES, SAVE_ID, Manifest, decode
+
+if TYPE_CHECKING:
+    from tensorstore import KvStore
 
 PathLike = str | os.PathLike[str]
 Buffers = Sequence[bytearray | memoryview | Array]
@@ -63,6 +66,10 @@ class Folder(ABC):
 
         Returns None where `read_into` is quicker. `once` says that the bytes need not be cached.
         """
+
+    @abstractmethod
+    def tensorstore(self) -> "KvStore":
+        """Return the folder as a store of tensorstore's, to read other libraries' Zarr arrays."""
 
     @abstractmethod
     def write(self, key: str, data: bytes | Array) -> None:

@@ -153,7 +153,7 @@ class LocalFolder(Folder):
         finally:
             os.close(fd)
 
-    def _driver(self) -> "KvStore":
+    def tensorstore(self) -> "KvStore":
         with self._lock:
             # Nothing is visible before the commit, so files need no lock and no rename.
             self._store = self._store or open_driver(
@@ -169,7 +169,7 @@ class LocalFolder(Folder):
             os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
             Path(self._path(key)).write_bytes(data)  # type: ignore[arg-type]
         else:
-            put(self._driver(), key, data, f"write {self.url}/{key}")
+            put(self.tensorstore(), key, data, f"write {self.url}/{key}")
         self._unsynced.add(key, len(data))
 
     def sync(self) -> Iterator[Job]:

@@ -88,6 +88,9 @@ class RemoteFolder(Folder):
             raise Damaged("is cut short")
         return data
 
+    def tensorstore(self) -> "KvStore":
+        return self._root / self._prefix
+
     def write(self, key: str, data: bytes | Array) -> None:
         put(self._root, self._prefix + key, data, f"write {self.url}/{key}")
 

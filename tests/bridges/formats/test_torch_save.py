@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+import zipfile
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
 
@@ -233,11 +234,12 @@ def test_a_file_that_is_replaced_while_open_is_an_error(path):
 
 
 def test_other_files_are_refused_with_the_reason(tmp_path):
-    np.savez(tmp_path / "arrays.npz", a=np.ones(2))
+    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
+        archive.writestr("config.json", "{}")
     (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"a": "long enough to be judged"}))
     (tmp_path / "model.pt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:")
     for name, why in [
-        ("arrays.npz", "not one that torch.save wrote"),
+        ("model.keras", "not one that torch.save or NumPy wrote"),
         ("plain.pkl", "neither torch.save nor safetensors"),
         ("model.pt", "Git LFS pointer"),
     ]:

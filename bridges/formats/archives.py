@@ -31,9 +31,9 @@ class Entry(Storage):
 
     @cached_property
     def start(self) -> int:
-        header = self.file.read(self._start, HEADER)
+        header = self.file.read(self._start, HEADER) if self._start >= 0 else b""
         if not header.startswith(ZIP):
-            raise CorruptError(f"{self.file} is damaged: a tensor is not where its index says.")
+            raise CorruptError(f"{self.file} is damaged: an array is not where its index says.")
         return self._start + HEADER + int(sum(struct.unpack("<HH", header[-4:])))
 
 

@@ -15,6 +15,7 @@ from statetree.extend import (
     CorruptError,
     Damaged,
     LazyArray,
+    Opaque,
     Shape,
     Source,
     Spec,
@@ -59,6 +60,17 @@ class Storage:
             crc = zlib.crc32(self.read(at, min(BLOCK, self.size - at)), crc)
         if self.crc and crc != self.crc:
             raise CorruptError(f"{self.file} is damaged: a tensor's bytes fail their checksum.")
+
+
+class Unread(Opaque):
+    """An opaque leaf whose bytes `verify` can still check."""
+
+    def __init__(self, name: str, why: str, storage: Storage) -> None:
+        super().__init__(name, why)
+        self._storage = storage
+
+    def storages(self) -> Iterator[Storage]:
+        yield self._storage
 
 
 class Foreign(LazyArray):

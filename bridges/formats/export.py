@@ -145,6 +145,8 @@ class _Converter:
         return fold(tree, self._leaf, self._container, expand, path)
 
     def _leaf(self, path: Path, leaf: Any) -> Any:
+        if _is_simple(leaf):
+            return leaf
         if is_array(leaf):
             return self._array(leaf, path)
         if _differs_by_rank(leaf):
@@ -154,7 +156,7 @@ class _Converter:
 
     def _plain(self, value: Any, path: Path) -> Any:
         """A value or a key. torch.load takes no NumPy scalar unless told to run any pickle."""
-        if type(value) in (type(None), bool, float, str, TorchValue):
+        if _is_simple(value):
             return value
         if isinstance(value, np.generic) and value.dtype.kind not in "mM":
             value = value.item()
@@ -240,6 +242,14 @@ class _Converter:
                     self.note(f"{name} rounds Adam's small moments to 0: do not resume from", path)
             self._sources[key] = source
         return self._sources[key]
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether every format that holds plain values takes this one as it is."""
+    kind = type(value)
+    return kind in (type(None), bool, float, str, TorchValue) or (
+        kind is int and abs(value) < 1 << 64
+    )
 
 
 def _differs_by_rank(node: Any) -> bool:

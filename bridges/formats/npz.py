@@ -10,7 +10,7 @@ from statetree.extend import CorruptError, Opaque, Spec, as_dtype
 
 from ..layouts import c_strides
 from .archives import Deflated, Entry
-from .arrays import Storage, Strided
+from .arrays import Storage, Strided, Unread
 from .files import File
 
 NPY = b"\x93NUMPY"
@@ -54,7 +54,7 @@ def _array(storage: Storage) -> Any:
         width = 2 if version == 1 else 4
         length = int.from_bytes(prefix[8 : 8 + width], "little")
         if version not in (1, 2) or length > _LONGEST_HEADER:
-            return Opaque("NumPy array", "it holds records, or its format is too new")
+            return Unread("NumPy array", "it holds records, or its format is too new", storage)
         start, headers = 8 + width + length, np.lib.format
         parse = headers.read_array_header_1_0 if version == 1 else headers.read_array_header_2_0
         shape, is_fortran, saved = parse(io.BytesIO(storage.read(8, start - 8)))
@@ -64,11 +64,11 @@ def _array(storage: Storage) -> Any:
             spec = Spec(shape, as_dtype(saved.name))
         except TypeError:
             hint = ", which is all that NumPy records of bfloat16" * (saved == "V2")
-            return Opaque("NumPy array", f"its dtype is {saved}{hint}")
+            return Unread("NumPy array", f"its dtype is {saved}{hint}", storage)
         strides = c_strides(spec.shape[::-1])[::-1] if is_fortran else None
         offset, odd = divmod(start, saved.itemsize)
         if odd:
-            return Opaque("NumPy array", "its data is not aligned as NumPy aligns it")
+            return Unread("NumPy array", "its data is not aligned as NumPy aligns it", storage)
         array = Strided(spec, storage, offset, strides, frozenset(["swap"] * (not saved.isnative)))
     array.kind = "numpy"
     return array

@@ -4,6 +4,7 @@ A step of a `CheckpointManager` is a folder of such items, and of JSON ones.
 """
 
 import json
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ _DEFAULT = "default"  # the item of a step that was saved without a name for it
 _NEW_API, _NEW_DEFAULTS = "orbax.checkpoint", ("state", "pytree")  # the same under `v1`
 _JSON_FILES = "metadata", "metrics", "data.json"
 
-_EMPTY = {"Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": type(None), "None": type(None)}
+_EMPTY: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": (), "NamedTuple": None, "None": None}
 _KINDS = {"jax.Array": "jax", "np.ndarray": "numpy", "scalar": "numpy"}
 _POSITION = 1  # the "key_type" of a place in a list or a tuple
 _NODE_CACHE = 16 << 20  # for the nodes of OCDBT's tree
@@ -114,7 +115,7 @@ def _tree(folder: Folder, names: list[str]) -> tuple[Any, dict[str, Any]]:
         if path in arrays:
             return arrays[path]
         if kind in _EMPTY:
-            return _EMPTY[kind]()
+            return copy(_EMPTY[kind])
         if kind == "string":
             return strings[_name(path)]
         return Opaque("Orbax value", f"its type is {kind}")

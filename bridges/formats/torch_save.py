@@ -61,8 +61,9 @@ def read_archive(file: File, archive: zipfile.ZipFile, start: int = 0) -> tuple[
 
     @cache
     def storage(key: str) -> Storage | None:
-        entry = entries.get(f"data/{key}")
-        return entry and Entry(file, start + entry.header_offset, entry.file_size, entry.CRC)
+        if (entry := entries.get(f"data/{key}")) is None:
+            return None
+        return Entry(file, start + entry.header_offset, entry.file_size, entry.CRC)
 
     with file.parsing("its pickle", is_sound=bool(entries["data.pkl"].CRC)):
         tree = tensors.TensorReader(file, storage)(pickles.parse(io.BytesIO(whole("data.pkl"))))

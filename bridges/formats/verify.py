@@ -4,7 +4,7 @@ from typing import Any
 
 from statetree.extend import CorruptError, shown, walk
 
-from .arrays import Foreign
+from .arrays import Foreign, Unread
 from .flat import Unnamed
 from .zarr_arrays import ZarrArray
 
@@ -17,7 +17,7 @@ def verify(checkpoint: Any) -> None:
             try:
                 if isinstance(leaf, ZarrArray):
                     leaf.check()
-                for storage in leaf.storages() if isinstance(leaf, Foreign) else ():
+                for storage in leaf.storages() if isinstance(leaf, Foreign | Unread) else ():
                     if storage not in sound:
                         storage.check()
                         sound.add(storage)

@@ -84,7 +84,7 @@ class ZarrArray(Foreign):
     ) -> None:
         self.spec, self.kind = Spec(store.shape, store.dtype.name), kind
         self._store, self._name, self._index, self._cache = store, name, index, cache
-        self._chunk = tuple(store.chunk_layout.read_chunk.shape or ())
+        self._chunk = tuple(n or 1 for n in store.chunk_layout.read_chunk.shape or ())
 
     @property
     def chunks(self) -> tuple[int, ...] | None:

@@ -181,7 +181,9 @@ class Matcher:
         return type(target) in (list, tuple, deque) and not _has_targets(target, path)
 
     def _match_container(self, target: Any, below: Children, source: Any, path: Path) -> Step:
-        saved = children(source)
+        # Orbax saves an empty namedtuple, such as Optax's `EmptyState`, as None.
+        is_empty = source is None and isinstance(target, tuple) and not below
+        saved = {} if is_empty else children(source)
         if saved is None:
             wanted = "dict" if is_keyed(target) else type(target).__name__
             return self.other_type(target, source, path, f"a {wanted}")

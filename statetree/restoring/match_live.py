@@ -94,7 +94,7 @@ def _dotted(saved: Children, state: ModelState) -> Children:
         below = {f"{name}.{key}": entry for key, entry in (children(found[name]) or {}).items()}
         if str(name) in modules and below and found.keys().isdisjoint(below):
             del found[name]
-            found |= below
+            found.update(below.items())
             nested += [k for k, entry in below.items() if k not in state and type(entry) in _NESTS]
     return found
 

@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import ml_dtypes
 import numpy as np
@@ -78,7 +79,8 @@ def test_verify_finds_any_flipped_bit_that_changes_an_array(file, save):
         except st.StateTreeError:
             continue
         (leaf,) = st.open(file).values()
-        assert "opaque 'file'" in repr(leaf) or np.array_equal(leaf, CUBE[0]), at
+        is_refused = re.search("not an array|encrypted", str(leaf))  # the index has no checksum
+        assert is_refused or np.array_equal(leaf, CUBE[0]), at
     file.write_bytes(data[:-30])
     with pytest.raises(st.CorruptError, match="truncated"):
         st.open(file)

@@ -97,10 +97,17 @@ def test_opening_reads_no_array_and_a_chunk_is_read_once_however_it_is_sliced(wr
     assert np.array_equal(leaf[1100:1300, 5:9], expected[1100:1300, 5:9])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_lost_or_cut_file_is_damage_and_never_zeros(written, path, layout):
-    shutil.copytree(written / layout, path)
-    pattern = "params.Dense_0.kernel/**/*" if "files" in layout else "ocdbt.process_0/d/*"
+@pytest.mark.parametrize(
+    "name, pattern",
+    [
+        ("files-2", "params.Dense_0.kernel/*"),
+        ("files-3", "params.Dense_0.kernel/**/*"),
+        ("ocdbt-3", "d/*"),
+        ("items/1", "state/ocdbt.process_0/d/*"),
+    ],
+)
+def test_a_lost_or_cut_file_is_damage_and_never_zeros(written, path, name, pattern):
+    shutil.copytree(written / name, path)
     files = [file for file in path.glob(pattern) if file.is_file()]
     files = [file for file in files if file.name not in (".zarray", "zarr.json")]
     for harm in (lambda file: os.truncate(file, file.stat().st_size // 2), os.unlink):

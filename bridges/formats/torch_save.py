@@ -41,7 +41,9 @@ def read_archive(file: File, archive: zipfile.ZipFile, start: int = 0) -> tuple[
     """The tree in an archive that begins at `start`, and its metadata."""
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
-        raise StateTreeError(f"{file} is a zip archive, but not one that torch.save wrote.")
+        raise StateTreeError(
+            f"{file} is a zip archive, but not one that torch.save or NumPy wrote."
+        )
     if any(entry.compress_type or entry.flag_bits & 1 for entry in entries.values()):
         raise StateTreeError(
             f"{file} is compressed or encrypted, as TorchScript and repacked archives are, so it "
@@ -59,8 +61,9 @@ def read_archive(file: File, archive: zipfile.ZipFile, start: int = 0) -> tuple[
 
     @cache
     def storage(key: str) -> Storage | None:
-        entry = entries.get(f"data/{key}")
-        return entry and Entry(file, start + entry.header_offset, entry.file_size, entry.CRC)
+        if (entry := entries.get(f"data/{key}")) is None:
+            return None
+        return Entry(file, start + entry.header_offset, entry.file_size, entry.CRC)
 
     with file.parsing("its pickle", is_sound=bool(entries["data.pkl"].CRC)):
         tree = tensors.TensorReader(file, storage)(pickles.parse(io.BytesIO(whole("data.pkl"))))

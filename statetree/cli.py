@@ -1,7 +1,6 @@
 """The `statetree` command. Nothing here loads torch or tensorstore, so `ls` starts quickly."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -16,7 +15,7 @@ from .arrays.lazy import LazyArray
 from .errors import CorruptError, StateTreeError
 from .format.manifest import MANIFEST
 from .progress import size_text
-from .restoring.export import export
+from .restoring.export import export, format_named_by
 from .restoring.open import Checkpoint, open
 from .restoring.verify import verify as verify_checkpoint
 from .run.steps import Step, list_steps
@@ -53,19 +52,6 @@ class Format(StrEnum):
     safetensors = "safetensors"
     torch = "torch"
     dcp = "dcp"
-
-
-_SUFFIXES = {
-    ".safetensors": Format.safetensors,
-    ".dcp": Format.dcp,
-    **dict.fromkeys((".pt", ".pth", ".bin", ".torch", ".pt.tar", ".pth.tar"), Format.torch),
-}
-# These promise a format that is not written here. Any other dot may just be part of a name.
-_OTHER_SUFFIXES = re.compile(
-    r"\.(np[yz]|h5|hdf5?|keras|onnx|gguf|ggml|msgpack|flax|orbax|pb|tflite|mlmodel|mlpackage|nemo"
-    r"|engine|pt[2el]|jit|torchscript|pdparams|distcp|safetensor|sft|pkl|pickle|joblib|mat|nc|zarr"
-    r"|json|ya?ml|csv|txt|parquet|arrow|zip|tar|tgz|gz|bz2|xz|zst|lz4|7z)$"
-)
 
 
 class Layout(StrEnum):
@@ -248,7 +234,7 @@ def convert(
     json: Json = False,
 ) -> None:
     """Copy a checkpoint: in part, in another dtype, in another layout or in another format."""
-    to = to or _format_named_by(destination)
+    to = to or Format(format_named_by(destination))
     if to is not Format.statetree and layout is not Layout.auto:
         raise ValueError(f"--layout is for statetree's own format, not for {to}.")
     if step is not None and len(sources) > 1:
@@ -302,19 +288,6 @@ def _message(error: Exception) -> str:
     if isinstance(error, StateTreeError | OSError | ValueError | TypeError | ImportError):
         return str(error).replace("overwrite=True", "--overwrite")
     return f"{type(error).__name__}: {error}"
-
-
-def _format_named_by(destination: str) -> Format:
-    name = destination.rstrip("/").lower()
-    for suffix, found in _SUFFIXES.items():
-        if name.endswith(suffix):
-            return found
-    if other := _OTHER_SUFFIXES.search(name):
-        raise ValueError(
-            f"{destination} ends in {other[0]}, a format that convert does not write. End it in "
-            ".safetensors or .pt, or choose the format with --to."
-        )
-    return Format.statetree
 
 
 def _all_globs(globs: list[str] | None, only: list[str] | None) -> list[str] | None:

@@ -1,6 +1,7 @@
 """Zip archives, as `torch.save` and `numpy.savez` write them: their entries as storages."""
 
 import struct
+import threading
 import zipfile
 import zlib
 from functools import cached_property
@@ -53,6 +54,7 @@ class Deflated(Storage):
         super().__init__(packed.file, 0, size, crc)
         self._packed = packed
         self._places: dict[int, _Place] = {}  # by the number of strides before them
+        self._lock = threading.Lock()  # side by side, threads would each inflate the same bytes
 
     @property
     def gap(self) -> int:
@@ -62,7 +64,11 @@ class Deflated(Storage):
         return Deflated, (self._packed, self.size, self.crc)
 
     def read_into(self, offset: int, buffer: Any) -> None:
-        out, stop = memoryview(buffer), offset + len(buffer)
+        with self._lock:
+            self._inflate(offset, memoryview(buffer))
+
+    def _inflate(self, offset: int, out: memoryview) -> None:
+        stop = offset + len(out)
         known = next((n for n in range(offset // _STRIDE, 0, -1) if n in self._places), 0)
         inflater, used, crc = self._places.get(known) or (zlib.decompressobj(-15), 0, 0)
         inflater, at, pending = inflater.copy(), known * _STRIDE, b""

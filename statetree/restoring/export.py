@@ -13,6 +13,18 @@ from .open import Checkpoint, resolve
 
 FORMATS = ("safetensors", "torch", "dcp")
 
+_SUFFIXES = {
+    ".safetensors": "safetensors",
+    ".dcp": "dcp",
+    **dict.fromkeys((".pt", ".pth", ".bin", ".torch", ".pt.tar", ".pth.tar"), "torch"),
+}
+# These promise a format that is not written here. Any other dot may just be part of a name.
+_OTHER_SUFFIXES = re.compile(
+    r"\.(np[yz]|h5|hdf5?|keras|onnx|gguf|ggml|msgpack|flax|orbax|pb|tflite|mlmodel|mlpackage|nemo"
+    r"|engine|pt[2el]|jit|torchscript|pdparams|distcp|safetensor|sft|pkl|pickle|joblib|mat|nc|zarr"
+    r"|json|ya?ml|csv|txt|parquet|arrow|zip|tar|tgz|gz|bz2|xz|zst|lz4|7z)$"
+)
+
 
 def export(
     source: Any,
@@ -48,6 +60,20 @@ def export(
     tree = resolve(source)
     metadata = tree.metadata if isinstance(tree, Checkpoint) else {}
     late.module("bridges.formats").write(tree, metadata, _place(folder), to, cast, limit, overwrite)
+
+
+def format_named_by(destination: str) -> str:
+    """The format that a path's suffix promises, for `statetree convert`."""
+    name = destination.rstrip("/").lower()
+    for suffix, found in _SUFFIXES.items():
+        if name.endswith(suffix):
+            return found
+    if other := _OTHER_SUFFIXES.search(name):
+        raise ValueError(
+            f"{destination} ends in {other[0]}, a format that convert does not write. End it in "
+            ".safetensors or .pt, or choose the format with --to."
+        )
+    return "statetree"
 
 
 def _place(folder: LocalFolder) -> Path:

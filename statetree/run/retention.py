@@ -5,23 +5,27 @@ import math
 import os
 import secrets
 import time
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from ..errors import StateTreeError
+from ..errors import CorruptError, Damaged, StateTreeError
 from ..format.manifest import MANIFEST
-from ..storage import commit
-from ..storage.folder import Folder
+from ..storage.commit import Transaction
+from ..storage.folder import Folder, read_manifest, read_save_id
 from ..storage.local import LocalFolder
-from .steps import Step, StepCache, scan, step_numbers
+from ..storage.markers import find_markers, marker_exists, owner_of
+from ..tree.values import Doc
+from .steps import Reserved, Step, StepCache, is_link, reserved_by, run_record, scan, step_numbers
 
 log = logging.getLogger("statetree")
 
 _MARKER_PREFIX = ".writer-"
 Best = Literal["min", "max"] | None
+Progress = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,29 @@ class Retention:
         return [s for s in old if s is not best and not (self.every and s.number % self.every == 0)]
 
 
+@dataclass
+class Seen:
+    """The saves that a `Run` knows of, by id. It removes and replaces no others.
+
+    They are those that it saw when it restored, and its own. A run that never restores has those
+    that it listed before its first save, or else those that are there at that save.
+    """
+
+    ids: set[str] = field(default_factory=set)
+    damaged: set[str] = field(default_factory=set)  # those that could not be restored
+    has_looked: bool = False
+    has_started: bool = False
+
+    def listed(self, steps: Iterable[Step]) -> None:
+        if not self.has_started:
+            self.ids.update(step.id for step in steps)
+            self.has_looked = True
+
+    def started_from(self, steps: Iterable[Step]) -> None:
+        self.ids.update(step.id for step in steps)
+        self.has_looked = self.has_started = True
+
+
 class WriterLock:
     """A marker file that says which process writes to a run folder, locked where files can be.
 
@@ -58,15 +85,23 @@ class WriterLock:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._marker = folder, _MARKER_PREFIX + secrets.token_hex(8)
-        self._held = False
+        self.was_acquired = False
+        self.saves: set[str] = set()  # the ids of those that were made under this lock
         weakref.finalize(self, folder.unlock_marker, self._marker)
+
+    def is_held(self) -> bool:
+        return self.was_acquired and marker_exists(self._folder, self._marker)
+
+    def require(self) -> None:
+        if self.was_acquired and not self.is_held():
+            raise self._conflict()
 
     def acquire(self) -> None:
         """Raise FileExistsError unless this process is the folder's writer."""
         folder = self._folder
-        if self._held and folder.version(self._marker) is not None:
+        if self.is_held():
             return
-        if self._held and self._other_markers():
+        if self.was_acquired and self._other_markers():
             raise self._conflict()
         folder.unlock_marker(self._marker)
         folder.create_marker(self._marker)
@@ -75,10 +110,10 @@ class WriterLock:
             self.release()
             raise self._conflict()
         folder.delete(others)
-        self._held = True
+        self.was_acquired = True
 
     def release(self) -> None:
-        self._held = False
+        self.was_acquired = False
         self._folder.unlock_marker(self._marker)
         self._folder.delete([self._marker])
 
@@ -100,73 +135,175 @@ os.register_at_fork(after_in_child=_locks.clear)
 
 
 class RunWriter:
-    """Locks the folder for this job, or raises FileExistsError, and deletes its old steps."""
+    """Locks the folder for this job, or raises FileExistsError, and deletes its old steps.
 
-    def __init__(self, folder: Folder, retention: Retention, damaged: set[str]) -> None:
+    A job may be paused between any two requests, and another may come and go meanwhile. So what a
+    listing showed is checked again inside the transaction that acts on it.
+    """
+
+    def __init__(self, folder: Folder, retention: Retention, seen: Seen) -> None:
         if folder.version(MANIFEST) is not None:
             raise FileExistsError(f"{folder} is a checkpoint; a run is a folder of checkpoints.")
-        self._folder, self._retention, self._damaged = folder, retention, damaged
+        self._folder, self._retention, self._seen = folder, retention, seen
         self._cache: StepCache = {}
         self._swept: set[int] = set()
+        self._reserved: Reserved = {}
+        self._revoked: list[Step] = []  # their markers stay until a manifest has `_reserved`
+        self._reported: set[str] = set()
         self._saves = 0
         self.lock = _locks.setdefault(folder.address, WriterLock(folder))
         self.lock.acquire()
-        self._numbers = step_numbers(folder)
+        self._numbers = step_numbers(folder.names() or ())
+        seen.started_from(() if seen.has_looked else self._steps())
 
-    def _steps(self) -> list[Step]:
+    def _steps(self, relist: bool = False) -> list[Step]:
         # Listing a bucket's folder lists every object of every step, so that is done just once.
-        if isinstance(self._folder, LocalFolder):
-            self._numbers = step_numbers(self._folder)
+        if relist or isinstance(self._folder, LocalFolder):
+            self._numbers = step_numbers(self._folder.names() or ())
         return scan(self._folder, self._numbers, self._cache)
 
-    def before_save(self, number: int, progress: Callable[[], None]) -> float:
-        """Delete what dead saves left, which may be filling the disk. Returns the next `order`."""
+    def _is_seen(self, id: str) -> bool:
+        return id in self._seen.ids or id in self.lock.saves
+
+    def _unseen(self, steps: Iterable[Step]) -> list[Step]:
+        """The steps that another job committed after this one had looked."""
+        whole = (step for step in steps if step.state == "whole" and step.source == "run")
+        return [step for step in whole if not self._is_seen(step.id)]
+
+    def _take_turn(self) -> list[Step]:
+        """Hold the lock, and return the steps. A job that took over may have ended since."""
+        if self.lock.is_held():
+            return self._steps()
+        if self.lock.was_acquired and (unseen := self._unseen(self._steps(relist=True))):
+            raise self._overtaken(unseen[-1].number)
         self.lock.acquire()
-        steps = self._steps()
-        for step in steps:
-            if step.state == "unfinished":
-                self._remove(step, progress)
-            elif step.state == "whole" and step.number not in self._swept:
-                self._sweep(step, progress)
+        return self._steps(relist=True)
+
+    def _overtaken(self, number: int) -> FileExistsError:
+        return FileExistsError(
+            f"Another job is writing to the run {self._folder}, or has been: it saved step "
+            f"{number} after this job had started, so this save is refused. Stop this job, or call "
+            "run.restore to continue from the newest step."
+        )
+
+    def before_save(self, number: int, metric: float | None, progress: Progress) -> Doc:
+        """Delete what dead saves left, which may be filling the disk. Returns the `run` record."""
+        steps, self._revoked = self._take_turn(), []
+        inherited = reserved_by(steps)
+        self._reserved = inherited | {
+            n: first for n, first in self._reserved.items() if first > inherited.get(n, 0)
+        }
+        untidy = [s for s in steps if s.state == "unfinished" or s.number not in self._swept]
+        for step in untidy:
+            self._tidy(step, progress)
+        if untidy:  # a rival's save may have been committed just before it would have been revoked
+            steps = self._steps()
         self._swept.discard(number)
         self._numbers.add(number)
-        return max(time.time(), math.nextafter(steps[-1].order if steps else 0, math.inf))
+        return run_record(number, self._next_order(number, steps), metric, self._reserved)
 
-    def after_commit(self, number: int, progress: Callable[[], None]) -> None:
+    def _next_order(self, number: int, steps: list[Step]) -> float:
+        """Follow all that this job has seen, but not a job that has got further meanwhile."""
+        order = max(time.time(), math.nextafter(steps[-1].order if steps else 0, math.inf))
+        last = max((step.order for step in steps if self._is_seen(step.id)), default=0)
+        ahead = [s for s in self._unseen(steps) if s.number > number and s.order >= last]
+        if ahead and ahead[-1].id not in self._reported:
+            self._reported.add(ahead[-1].id)
+            text = (
+                f"Another job saved step {ahead[-1].number} of {self._folder} after this one had "
+                "started. That step is kept, and stays the latest until this job passes it. Call "
+                "run.restore to continue from it."
+            )
+            log.warning("%s", text)  # logged too, as training scripts often silence warnings
+            warnings.warn(text, stacklevel=2)
+        return ahead[0].order if ahead else order  # steps of equal order go by their numbers
+
+    def begin(
+        self, number: int, folder: Folder, overwrite: bool, progress: Progress
+    ) -> Transaction:
+        """Begin the save of the step `number`, unless that would replace another job's."""
+        first = self._reserved.get(number, 0)
+        transaction = Transaction(folder, overwrite, progress, self.lock.require, first)
+        try:
+            if self._unseen(scan(self._folder, {number}, {})):
+                raise self._overtaken(number)
+        except BaseException:
+            transaction.abort()
+            raise
+        self._seen.ids.add(transaction.id)
+        self.lock.saves.add(transaction.id)
+        return transaction
+
+    def after_commit(self, number: int, progress: Progress) -> None:
         """After the commit of the step `number`, remove the checkpoints that are not kept."""
         self._saves += 1
         self._swept.add(number)
+        for step in self._revoked:
+            if step.number != number:
+                self._clear(step, progress, is_kept=step.state != "unfinished")
         if self._retention.last is None:
             return
         try:
-            self.lock.acquire()
-            steps = [s for s in self._steps() if s.state != "unfinished"]
+            self.lock.require()
+            steps = self._steps()
         except (OSError, StateTreeError) as error:
             log.warning("Could not remove the old checkpoints of %s: %s", self._folder, error)
             return
-        whole = [s for s in steps if s.state == "whole" and s.id not in self._damaged]
-        damaged = [s for s in steps if s.state != "whole" or s.id in self._damaged]
+        seen = [s for s in steps if s.state == "whole" and self._is_seen(s.id)]
+        whole = [s for s in seen if s.id not in self._seen.damaged]
+        damaged = [s for s in steps if s.state == "damaged" or s.id in self._seen.damaged]
         for step in self._retention.expired(whole, damaged, self._saves):
             if step.number != number:
-                self._remove(step, progress)
+                self._clear(step, progress)
 
-    def _child(self, step: Step) -> Folder | None:
-        """Return the step's folder, unless it is a link to a checkpoint that lives elsewhere."""
-        child = self._folder.child(str(step.number))
-        return child if child.address == f"{self._folder.address}/{step.number}" else None
-
-    def _remove(self, step: Step, progress: Callable[[], None]) -> None:
-        if child := self._child(step):
-            try:
-                # An unfinished save that has been committed since must stay.
-                commit.Transaction(child, step.state != "unfinished", progress).remove()
-                self._numbers.discard(step.number)
-            except OSError as error:
-                log.warning("Could not remove %s: %s", child, error)
+    def _tidy(self, step: Step, progress: Progress) -> None:
+        """Clear the unfinished saves of a step, and reserve what they may still be writing to."""
+        self._swept.add(step.number)
+        child, markers = self._folder.child(str(step.number)), {}
+        with suppress(NotADirectoryError, PermissionError):
+            markers = find_markers(child.names() or ())
+        if may_write := any(owner_of(child, marker) == "unknown" for marker in markers):
+            first = 1 + max(map(max, markers.values()))
+            self._reserved[step.number] = max(self._reserved.pop(step.number, 0), first)
+            self._revoked.append(step)
+        if step.state == "unfinished" or (markers and step.state == "whole"):
+            self._clear(step, progress, step.state == "whole", keep_revoked=may_write)
+        if may_write:
             self._swept.discard(step.number)
 
-    def _sweep(self, step: Step, progress: Callable[[], None]) -> None:
-        self._swept.add(step.number)
-        with suppress(OSError):
-            if (child := self._child(step)) and commit.find_markers(child.names() or ()):
-                commit.Transaction(child, True, progress).sweep()
+    def _clear(
+        self, step: Step, progress: Progress, is_kept: bool = False, keep_revoked: bool = False
+    ) -> None:
+        """Remove a step, or only what dead saves left in it, if it is still what it was."""
+        if is_link(self._folder, step.number):  # to a checkpoint that lives elsewhere
+            return
+        child, first = self._folder.child(str(step.number)), self._reserved.get(step.number, 0)
+        overwrite = step.state != "unfinished"
+        try:
+            transaction = Transaction(child, overwrite, progress, self.lock.require, first)
+            try:
+                if _save_id(child, step) != step.id:
+                    transaction.abort()
+                elif is_kept:
+                    transaction.sweep(keep_revoked)
+                    self._swept.add(step.number)
+                else:
+                    transaction.remove(keep_revoked)
+                    self._numbers -= set() if keep_revoked else {step.number}
+                    self._swept.discard(step.number)
+            except BaseException:
+                transaction.abort()
+                raise
+        except OSError as error:
+            log.warning("Could not remove old files from %s: %s", child, error)
+
+
+def _save_id(folder: Folder, step: Step) -> str:
+    """The id of the save that is in the step's folder now, or "" if none is whole."""
+    try:
+        if step.state == "whole":
+            return read_save_id(folder) or ""
+        manifest = read_manifest(folder)
+    except (CorruptError, Damaged):
+        return ""
+    return manifest.id if manifest else ""

@@ -6,18 +6,18 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import astuple, replace
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout
-from ..errors import StateTreeError
 from ..format.manifest import MANIFEST
 from ..interrupts import guarded
 from ..live.capture import require_tree
 from ..ranks.call import Call, check_timeout
 from ..ranks.world import TIMEOUT, World, find_world
-from ..restoring.open import Checkpoint, open
+from ..restoring.open import Checkpoint
 from ..restoring.restore import restore
 from ..saving import background
 from ..saving.background import join_background_save
@@ -25,10 +25,10 @@ from ..saving.save import Request, begin, check_layout, check_replicas, save_now
 from ..saving.save_async import save_later
 from ..storage.folder import PathLike, locate
 from ..tree.paths import Globs
-from .resume import resume
-from .retention import Best, Retention, RunWriter
+from .resume import check_is_new, resume
+from .retention import Best, Retention, RunWriter, Seen
 from .schedule import Schedule
-from .steps import Step, StepCache, list_steps, run_record
+from .steps import Step, StepCache, list_steps, resumable
 
 if TYPE_CHECKING:
     from ..view.table import Table
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 
 class Run:
     """A checkpoint manager for `dir/<step>`. One job writes the steps, and any number may read.
+
+    It also reads the steps that other tools wrote there, such as `checkpoint-500` or `step_500.pt`,
+    and resumes from them until it has committed one of its own. It never removes those.
 
     The newest step is the one committed last, whatever its number. Every rank calls `save` and
     `restore`. The constructor and the other methods are local, and write nothing. Leaving a `with`
@@ -78,13 +81,17 @@ class Run:
         self._timeout, self._memory = check_timeout(timeout), check_memory(memory)
         self._replicas = check_replicas(replicas)
         self._cache: StepCache = {}
-        self._damaged: set[str] = set()
+        self._seen = Seen()
+        self._foreign: dict[int, Step] = {}  # other tools' steps, as they were last listed
         self._writer: RunWriter | None = None  # only on rank 0, once it has saved
         self._writing = self._should_stop = False
         self._schedule = _schedule(every, every_seconds, signals)
 
     def __repr__(self) -> str:
-        return f"Run({self.dir!r})"
+        return str(late.module("view.run").run_text(self))
+
+    def _repr_html_(self) -> str:
+        return str(late.module("view.run").run_html(self))
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +150,7 @@ class Run:
 
     def _start_writing(self, world: World) -> None:
         def lock_folder(_: object) -> str:
-            self._writer = RunWriter(self._folder, self._retention, self._damaged)
+            self._writer = RunWriter(self._folder, self._retention, self._seen)
             return secrets.token_hex(8)
 
         with begin(world, "Run.save", self._timeout, self) as call:
@@ -160,7 +167,8 @@ class Run:
             return request
         return replace(
             request,
-            before_begin=lambda: run_record(writer.before_save(step, call.progress), score),
+            before_begin=lambda: writer.before_save(step, score, call.progress),
+            transaction=partial(writer.begin, step),
             after_commit=lambda: writer.after_commit(step, call.progress),
         )
 
@@ -193,10 +201,14 @@ class Run:
             raise TypeError(f"Run.restore takes the tree first, and got {tree!r} in its place.")
         require_tree(tree, "Run.restore")
 
-        def restore_step(number: int) -> Any:
+        def restore_step(found: Step) -> Any:
+            source: str | Checkpoint = found.path(where)
+            if found.source == "other":  # in a call, so that one rank's error is raised on all
+                with Call(self._world(), "Run.restore", self._timeout), io_timeout(self._timeout):
+                    source = found.open(where)
             return restore(
                 tree,
-                self.path(number),
+                source,
                 only=only,
                 skip=skip,
                 strict=strict,
@@ -206,18 +218,18 @@ class Run:
                 memory=self._memory,
             )
 
+        where = self._folder.address
         if step is not None:
             return restore_step(self._require(step, self._broadcast_steps()))
-        where = self._folder.address
-        return resume(tree, where, strict, self._broadcast_steps, restore_step, self._damaged)
+        return resume(tree, where, strict, self._broadcast_steps, restore_step, self._seen.damaged)
 
     @property
     def dir(self) -> str:
         return self._folder.url
 
     def path(self, step: int) -> str:
-        """The path of the checkpoint of `step`, whether or not it exists."""
-        return f"{self._folder.address}/{_step(step)}"
+        """The path of the checkpoint of `step`, or else where `save` would put it."""
+        return self._find(_step(step)).path(self._folder.address)
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in ascending order.
@@ -229,7 +241,8 @@ class Run:
     @property
     def latest(self) -> int | None:
         """The step that was committed last, or None."""
-        return next((step.number for step in reversed(self._whole_steps())), None)
+        steps = reversed(resumable(self._list_steps()))
+        return next((step.number for step in steps if step.state == "whole"), None)
 
     @property
     def best(self) -> int | None:
@@ -238,14 +251,17 @@ class Run:
         return None if step is None else step.number
 
     def open(self, step: int | None = None) -> Checkpoint:
-        """Open `step`, or the latest step, as `statetree.open` does."""
+        """Open `step`, or the latest step, as `statetree.open` does.
+
+        A Hugging Face Trainer's step has "model", "optim", "scheduler" and "trainer_state".
+        """
         self._join_own_save()
         if step is not None:
             with suppress(FileNotFoundError):
-                return open(self.path(step))
+                return self._find(_step(step)).open(self._folder.address)
         elif (step := self.latest) is None:
-            raise FileNotFoundError(f"The run {self.dir} has no checkpoint.")
-        return open(self.path(self._require(step, self._list_steps())))
+            raise self._no_steps()
+        return self._require(step, self._list_steps()).open(self._folder.address)
 
     def history(
         self,
@@ -274,7 +290,26 @@ class Run:
 
     def _list_steps(self) -> list[Step]:
         self._join_own_save()
-        return list_steps(self._folder, self._cache)
+        self._seen.listed(steps := self._peek())
+        return steps
+
+    def _peek(self) -> list[Step]:
+        """List the steps without waiting for a save, and without counting them as seen."""
+        steps = list_steps(self._folder, self._cache)
+        self._foreign = {step.number: step for step in steps if step.source == "other"}
+        return steps
+
+    def _find(self, number: int) -> Step:
+        """Where the step lies. The folder is listed only if that is not known yet."""
+        if self._folder.child(str(number)).version(MANIFEST) is not None:
+            return Step(number, "whole")
+        if number not in self._foreign:
+            self._peek()
+        return self._foreign.get(number, Step(number, "unfinished"))
+
+    def _no_steps(self) -> FileNotFoundError:
+        why = ": the folder does not exist" * (self._folder.names() is None)
+        return FileNotFoundError(f"The run {self.dir} has no checkpoint{why}.")
 
     def _whole_steps(self) -> list[Step]:
         return [step for step in self._list_steps() if step.state == "whole"]
@@ -282,26 +317,25 @@ class Run:
     def _broadcast_steps(self) -> list[Step]:
         def list_on_rank_0(_: object) -> list[tuple[object, ...]]:
             steps = self._list_steps()
-            if not steps and self._folder.version(MANIFEST) is not None:
-                raise StateTreeError(
-                    f"{self.dir} is a checkpoint; a run is a folder of checkpoints. Pass it to "
-                    "statetree.restore, or give Run the folder above it."
-                )
-            return [astuple(step) for step in steps]
+            if not steps:
+                check_is_new(self._folder)
+            self._seen.started_from(steps)
+            return [astuple(replace(step, reserved=())) for step in steps]
 
         join_background_save()
         with Call(self._world(), "Run.restore", self._timeout) as call:
             found = call.all_reduce((), list_on_rank_0)
         return [Step(*fields) for fields in found]
 
-    def _require(self, step: int, steps: list[Step]) -> int:
-        if (step := _step(step)) not in [s.number for s in steps if s.state != "unfinished"]:
+    def _require(self, step: int, steps: list[Step]) -> Step:
+        found = {s.number: s for s in steps if s.state != "unfinished"}
+        if (step := _step(step)) not in found:
             numbers = sorted(s.number for s in steps if s.state == "whole")
             listed = "..., " * (len(numbers) > 10) + ", ".join(map(str, numbers[-10:]))
             raise FileNotFoundError(
                 f"The run {self.dir} has no step {step}. It has {listed or 'none'}."
             )
-        return step
+        return found[step]
 
 
 def _step(step: SupportsIndex) -> int:

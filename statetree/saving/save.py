@@ -74,7 +74,7 @@ def begin(world: World, name: str, timeout: float, owner: object = None) -> Call
 
 @dataclass(frozen=True)
 class Request:
-    """A save's arguments, checked. Rank 0 alone calls the two functions, which serve `Run`."""
+    """A save's arguments, checked. Rank 0 alone calls the functions, which serve `Run`."""
 
     folder: Folder
     overwrite: bool
@@ -83,6 +83,9 @@ class Request:
     memory: int
     replicas: Mode
     before_begin: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
+    transaction: Callable[[Folder, bool, Callable[[], None]], commit.Transaction] = (
+        commit.Transaction
+    )
     after_commit: Callable[[], None] = lambda: None
     started: float = field(default_factory=time.monotonic)
 
@@ -157,7 +160,7 @@ def _begin_commit(call: Call, request: Request, draft: Manifest) -> _Begun:
     call.gather()  # so that no rank has failed when the folder is touched
     if call.world.is_coordinator:
         record = request.before_begin()
-        transaction = commit.Transaction(folder, request.overwrite, call.progress)
+        transaction = request.transaction(folder, request.overwrite, call.progress)
         call.on_failure = transaction.abort
         final = replace(
             draft, id=transaction.id, generation=transaction.generation, time=time.time()

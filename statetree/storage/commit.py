@@ -5,6 +5,9 @@
 2. The ranks write a new generation, and sync it.
 3. The manifest is swapped in, which commits the save.
 4. The old generation is deleted, and then the marker.
+
+Where locks cannot tell, a marker's save may be paused and not dead, and wake at any point. So it is
+revoked before its files are deleted, and its generation is never given to another save.
 """
 
 import json
@@ -23,31 +26,44 @@ from ..format.manifest import (
 )
 from ..format.objects import ZARR_JSON
 from ..interrupts import on_error
-from .folder import Folder, read_manifest
+from .folder import Folder, read_manifest, read_save_id
+from .markers import (
+    SCRATCH,
+    Markers,
+    find_markers,
+    is_revoked,
+    marker_exists,
+    new_marker,
+    owner_of,
+    revoked_marker,
+)
 
-_MARKER = re.compile(r"unfinished-[0-9a-f]{32}((?:-\d{1,18})+)", re.ASCII)
+__all__ = ["Transaction", "find_markers", "has_arrays", "marker_exists"]
+
 _PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
 _OURS = re.compile(rf"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|{_PACK.pattern})", re.ASCII)
-_SCRATCH = ".json"  # the marker's name plus this holds the manifest until it is swapped in
 
 # The generations that this process abandoned while a write was stuck, which may still land there.
 _abandoned: set[tuple[str, int]] = set()
 
 
-def find_markers(names: Iterable[str]) -> dict[str, list[int]]:
-    """Return the in-progress markers among `names`, each with the generations that it lists."""
-    found = ((name, _MARKER.fullmatch(name)) for name in names)
-    return {name: [int(n) for n in match[1][1:].split("-")] for name, match in found if match}
-
-
 class Transaction:
-    """Locks a folder for one save. If it cannot, it raises FileExistsError and changes nothing."""
+    """Locks a folder for one save. If it cannot, it raises FileExistsError and changes nothing.
+
+    A run passes the last two arguments. `require_turn` raises if another job has taken the run
+    over. Generations below `first_generation` may belong to saves whose markers are gone.
+    """
 
     def __init__(
-        self, folder: Folder, overwrite: bool, progress: Callable[[], None] = lambda: None
+        self,
+        folder: Folder,
+        overwrite: bool,
+        progress: Callable[[], None] = lambda: None,
+        require_turn: Callable[[], None] = lambda: None,
+        first_generation: int = 0,
     ) -> None:
         self.folder, self.id, self._progress = folder, secrets.token_hex(16), progress
-        self._version = folder.version(MANIFEST)
+        self._version, self._require_turn = folder.version(MANIFEST), require_turn
         try:
             names = folder.names()
         except NotADirectoryError:
@@ -56,29 +72,32 @@ class Transaction:
             ) from None
         self._is_new, names = names is None, names or []
         self._stale = find_markers(names)
+        present = {n for n in map(generation_of, names) if n is not None}
+        if MANIFEST not in names and (late := sorted(n for n in present if n < first_generation)):
+            self._stale[revoked_marker(late)] = late
         self._old = _saved_generations(folder, names, self._stale)
         self._require_ours(names, overwrite)
-        dead = {m: ns for m, ns in self._stale.items() if folder.marker_owner(m) == "dead"}
+        dead = {m: ns for m, ns in self._stale.items() if owner_of(folder, m) == "dead"}
         freed = {n for listed in dead.values() for n in listed} - self._old
         # Even a dead save may have left a rank that still writes, so its generation is not reused.
         # The exception is generation 0, because that is where plain Zarr readers look.
-        taken = {n for marker, ns in self._stale.items() for n in ns if n or marker not in dead}
-        taken |= {n for n in map(generation_of, names) if n is not None} - freed
-        taken |= {n for address, n in list(_abandoned) if address == folder.address}
-        self.generation = next(n for n in count(max(self._old, default=-1) + 1) if n not in taken)
-        self.marker = "-".join(
-            map(str, ["unfinished", self.id, self.generation, *sorted(self._old)])
-        )
+        used = {n for marker, ns in self._stale.items() for n in ns if n or marker not in dead}
+        first = max(first_generation, max(used | self._old, default=-1) + 1)
+        taken = present - freed | {n for at, n in list(_abandoned) if at == folder.address}
+        self.generation = next(n for n in count(first) if n not in taken)
+        self.marker = new_marker([self.generation, *sorted(self._old)])
         self._started = self.committed = False
         # A marker that stayed locked would shut this process out of the folder.
         on_error(lambda _: folder.unlock_marker(self.marker))
         try:
             folder.create_marker(self.marker)
             self._require_alone()
+            require_turn()  # after the marker: a job that takes over later will find that
             self._delete(freed, dead)
         except BaseException:
             self.abort()
             raise
+        self._stale = {m: ns for m, ns in self._stale.items() if m not in dead}
         self._started = True
 
     def _require_ours(self, names: list[str], overwrite: bool) -> None:
@@ -101,13 +120,12 @@ class Transaction:
         """If two saves each create a marker and then list the folder, at least one sees both."""
         folder, found = self.folder, find_markers(self.folder.names() or ())
         if self.marker not in found and marker_exists(folder, self.marker):
-            # tensorstore takes a listing that Google Cloud Storage refuses for an empty one.
             raise PermissionError(f"Could not list {folder}, which a save must be allowed to do.")
         others = found.keys() - {self.marker}
         if (
             self.marker not in found
             or others - self._stale.keys()
-            or any(folder.marker_owner(marker) == "alive" for marker in others)
+            or any(owner_of(folder, marker) == "alive" for marker in others)
             or folder.version(MANIFEST) != self._version
         ):
             raise self._conflict()
@@ -120,29 +138,77 @@ class Transaction:
 
     def commit(self, manifest: bytes) -> None:
         """Make the save visible. Everything that it wrote must be durable by now."""
-        self.folder.prepare_swap(self.marker + _SCRATCH, manifest)
-        if not marker_exists(self.folder, self.marker):
+        folder, scratch = self.folder, self.marker + SCRATCH
+        folder.prepare_swap(scratch, manifest)
+        self._require_turn()
+        if not marker_exists(folder, self.marker):
             raise self._conflict()
+        if folder.swaps_by_rename:  # which has no condition, so no rival may be left to do it too
+            self._revoke_others()
         self.committed = True  # if the swap fails we cannot tell, and must not clear its arrays
-        if not self.folder.swap(MANIFEST, manifest, self._version, self.marker + _SCRATCH):
+        if not folder.swap(MANIFEST, manifest, self._version, scratch):
             self.committed = False
+            raise self._conflict()
+        if self._version is None and not folder.swaps_by_rename and self._was_cleared():
+            self.committed = False
+            if read_save_id(folder) == self.id:
+                folder.delete([MANIFEST])
             raise self._conflict()
         self._finish({self.generation})
 
-    def remove(self) -> None:
-        """Remove the checkpoint that is there, instead of replacing it."""
-        self.folder.delete([MANIFEST])
-        self._finish(set())
+    def _was_cleared(self) -> bool:
+        """Nothing can stop a bucket from taking the first manifest of a save that was revoked.
+
+        A rival deletes our marker and then looks for the manifest, and we do the reverse. So if
+        the marker is still there, the rival will see the commit, and leave the arrays alone.
+        """
+        if marker_exists(self.folder, self.marker):
+            return False
+        found = find_markers(self.folder.names() or ())
+        is_clearing = any(is_revoked(m) and self.generation in ns for m, ns in found.items())
+        return is_clearing or not self.folder.keys(folder_name(self.generation))
+
+    def remove(self, keep_revoked: bool = False) -> None:
+        """Remove the checkpoint that is there, or the unfinished save, instead of replacing it.
+
+        With `keep_revoked`, the markers of revoked saves stay, to keep their generations unused.
+        """
+        self._revoke_others()
+        self._require_unchanged()
+        if self._version is not None:
+            self.folder.delete([MANIFEST])
+        self._finish(set(), keep_revoked)
         self.folder.prune()
 
-    def sweep(self) -> None:
+    def sweep(self, keep_revoked: bool = False) -> None:
         """Clear what dead saves left, and keep the checkpoint that is there."""
-        self._finish(self._old)
+        if self.folder.swaps_by_rename:
+            self._revoke_others()
+            self._require_unchanged()
+        elif any(max(ns) > max(self._old, default=-1) for ns in self._stale.values()):
+            self._stale = {}  # in a bucket, an overwrite can commit until the manifest changes
+        self._finish(self._old, keep_revoked)
 
-    def _finish(self, keep: set[int]) -> None:
+    def _revoke_others(self) -> None:
+        """Take away the markers of other saves, and the files that they would rename."""
+        for marker, generations in list(self._stale.items()):
+            if not is_revoked(marker):
+                self.folder.create_marker(revoked := revoked_marker(generations))
+                self.folder.unlock_marker(revoked)
+                self.folder.delete([marker, marker + SCRATCH])
+                self._stale[revoked] = self._stale.pop(marker)
+
+    def _require_unchanged(self) -> None:
+        if not marker_exists(self.folder, self.marker):
+            raise self._conflict()
+        if self.folder.version(MANIFEST) != self._version:
+            raise self._conflict()
+
+    def _finish(self, keep: set[int], keep_revoked: bool = False) -> None:
         listed = {n for generations in self._stale.values() for n in generations}
+        markers = [*(() if keep_revoked else self._stale), self.marker]
         try:
-            self._delete((self._old | listed) - keep, [*self._stale, self.marker])
+            self._delete((self._old | listed) - keep, markers)
         except OSError as error:
             warnings.warn(f"Could not remove the old files of {self.folder}: {error}", stacklevel=2)
         finally:
@@ -172,15 +238,7 @@ class Transaction:
             self.folder.prune(name)
         for marker in markers:
             self.folder.unlock_marker(marker)
-            self.folder.delete([marker + _SCRATCH, marker])
-
-
-def marker_exists(folder: Folder, marker: str) -> bool:
-    """Check that the marker exists, without opening it: closing it would drop its lock."""
-    if folder.version(marker) is None:
-        folder.refresh()
-        return folder.version(marker) is not None
-    return True
+            self.folder.delete([marker + SCRATCH, marker])
 
 
 def _committed(folder: Folder) -> set[int]:
@@ -191,7 +249,7 @@ def _committed(folder: Folder) -> set[int]:
     return set() if manifest is None else {manifest.generation}
 
 
-def _saved_generations(folder: Folder, names: list[str], stale: dict[str, list[int]]) -> set[int]:
+def _saved_generations(folder: Folder, names: list[str], stale: Markers) -> set[int]:
     """Return the generations that belong to a checkpoint, even a damaged one, not a dead save."""
     if MANIFEST in names and (found := _committed(folder)):
         return found

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from tensorstore import Future, KvStore, WriteFutures
 
 T = TypeVar("T")
+
+# Answers that requests on other threads get in the normal course of things, or that are retried.
+_ORDINARY = dict.fromkeys((404, 408, 412, 416, 429), 0)
 
 _first_pid: int | None = None  # the process that first used tensorstore
 
@@ -100,6 +104,15 @@ def wait(start: Callable[[], "Future[T] | WriteFutures"], action: str) -> T:
             with suppress(Exception):
                 future.result(timeout=IO_TIMEOUT.get())
         raise
+
+
+def refusals() -> Counter[int]:
+    """How often, by HTTP status, servers have refused a request of this process for good."""
+    import tensorstore
+
+    metrics = tensorstore.experimental_collect_matching_metrics("/tensorstore/http/response_codes")
+    counts = {int(each["code"]): each["value"] for metric in metrics for each in metric["values"]}
+    return Counter({code: n for code, n in counts.items() if code // 100 == 4} | _ORDINARY)
 
 
 def _translated(text: str, action: str) -> OSError:

@@ -26,6 +26,7 @@ class Folder(ABC):
     url: str
     address: str  # an absolute path or URL, which survives a change of the working directory
     threads: int  # how many requests are worth having in flight at once
+    swaps_by_rename: bool  # else by a conditional write, which uses no scratch file
     read_copies: int  # how many extra copies of the bytes `read_into` holds at its peak
 
     def __str__(self) -> str:
@@ -70,6 +71,10 @@ class Folder(ABC):
     @abstractmethod
     def version(self, key: str) -> object:
         """Return a token that changes whenever the file does, or None if the file is absent."""
+
+    def is_file(self) -> bool:
+        """Whether the path names an object in a bucket. On a disk, `names` raises for a file."""
+        return False
 
     def refresh(self) -> None:  # noqa: B027
         """Forget that files were absent, which a network file system remembers for a while."""

@@ -37,6 +37,7 @@ os.register_at_fork(after_in_child=_locked.clear)
 
 class LocalFolder(Folder):
     threads = THREADS
+    swaps_by_rename = True
     read_copies = 0
 
     def __init__(self, path: str) -> None:
@@ -191,7 +192,10 @@ class LocalFolder(Folder):
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
         if self.version(key) != version:
             return False
-        os.replace(self._path(scratch), self._path(key))
+        try:
+            os.replace(self._path(scratch), self._path(key))
+        except FileNotFoundError:  # a rival has deleted it, to stop this very swap
+            return False
         fsync(self.root)
         return True
 

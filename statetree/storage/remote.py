@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays.jobs import Job, run_jobs
 from ..arrays.source import Array
 from ..errors import Damaged
-from .drivers import OutOfRange, Unsupported, open_driver, put, wait
+from .drivers import OutOfRange, Unsupported, open_driver, put, refusals, wait
 from .folder import Buffers, Folder
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ _STALL = "60"  # seconds after which a silent connection is dropped, and its req
 
 class RemoteFolder(Folder):
     threads = 32
+    swaps_by_rename = False
     read_copies = 3  # tensorstore's copy, Python's copy, and what malloc keeps of the two
 
     def __init__(self, scheme: str, bucket: str, path: str, root: "KvStore | None" = None) -> None:
@@ -50,7 +51,13 @@ class RemoteFolder(Folder):
         start = self._prefix + prefix
         stop = start[:-1] + "0" if start else ""  # "0" follows "/"
         span = tensorstore.KvStore.KeyRange(start, stop)
-        found = wait(lambda: self._root.list(span), f"list {self.url}/{prefix}")
+        action = f"list {self.url}/{prefix}"
+        # tensorstore takes a page that Google Cloud Storage refuses for an empty last page.
+        before = refusals() if self._place[0] == "gs" else None
+        found = wait(lambda: self._root.list(span), action)
+        if before is not None and (refused := refusals() - before):
+            kind = PermissionError if refused.keys() & {401, 403} else OSError
+            raise kind(f"Could not {action}: a request was refused (HTTP {min(refused)}).")
         return sorted(key.decode()[len(self._prefix) :] for key in found)
 
     def names(self) -> list[str] | None:
@@ -97,6 +104,11 @@ class RemoteFolder(Folder):
     def version(self, key: str) -> object:
         found = self._get(key, slice(0, 0))
         return None if found.state == "missing" else found.stamp.generation
+
+    def is_file(self) -> bool:
+        key = self._prefix.rstrip("/")
+        read = partial(self._root.read, key, byte_range=slice(0, 0))
+        return bool(key) and wait(read, f"read {self.url}").state != "missing"
 
     def swap(self, key: str, data: bytes, version: object, scratch: str) -> bool:
         # This check is the only guard on a store that ignores or lacks conditional writes.

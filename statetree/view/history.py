@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..arrays.local import is_array
-from ..errors import CorruptError
+from ..errors import StateTreeError
 from ..progress import Progress
 from ..tree.paths import Globs, Path, Selection, shown, text
 from .stats import STATISTICS, leaves_by_rank, measure
@@ -62,13 +62,15 @@ def _read_steps(
     read: Callable[[Any, Leaves], dict[Path, Any]],
 ) -> Table:
     numbers, rows, opened = list(run.steps() if steps is None else steps), [], False
+    if steps is None and not numbers:
+        raise run._no_steps()
     with Progress("Reading steps", len(numbers), unit="step") as progress:
         for step in numbers:
             try:
                 tree, opened = run.open(step), True
                 values = read(tree, [pair for pair in leaves_by_rank(tree) if pair[0] in selection])
                 rows += [{"step": step, "path": text(p), "value": v} for p, v in values.items()]
-            except (CorruptError, FileNotFoundError) as error:
+            except (StateTreeError, FileNotFoundError) as error:
                 if steps is not None:
                     raise
                 # The job that writes the run may remove an old step at any moment.

@@ -102,7 +102,9 @@ def norms(
     """
     run = run if isinstance(run, Run) else Run(run, collective=False)
     if not run.steps():
-        raise ValueError(f"{run!r} has no steps to draw. Name the folder that holds them.")
+        raise ValueError(
+            f"The run {run.dir} has no steps to draw. Name the folder that holds them."
+        )
     is_new_figure, ax = ax is None, _axes(ax)
     rows = statistic_history(run, only, stat, skip)
     if not rows:

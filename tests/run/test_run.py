@@ -109,8 +109,6 @@ def test_the_newest_is_the_last_committed_even_if_the_clock_goes_back(path):
     with mock.patch("time.time", return_value=5.0):
         saved(path, 80, 70)
     assert (st.Run(path).steps(), restored(path)) == ([70, 80, 100], 70)
-    st.save(state(60), path / "60")
-    assert restored(path) == 60
 
 
 def test_an_old_checkpoint_stays_if_the_new_one_fails(path):

@@ -1,8 +1,10 @@
 """The `statetree` command. Nothing here loads torch or tensorstore, so `ls` starts quickly."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, TypeVar
@@ -10,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 import typer
 
-from . import __version__, tree
+from . import __version__, late, tree
 from .arrays.lazy import LazyArray
 from .errors import CorruptError, StateTreeError
 from .format.manifest import MANIFEST
@@ -18,7 +20,7 @@ from .progress import size_text
 from .restoring.export import export
 from .restoring.open import Checkpoint, open
 from .restoring.verify import verify as verify_checkpoint
-from .run.steps import Step, list_steps
+from .run.steps import Step, list_steps, resumable
 from .saving.save import save
 from .sharding.spec import DType, as_dtype, dtype_name, is_float
 from .storage.folder import locate
@@ -54,7 +56,17 @@ class Format(StrEnum):
     dcp = "dcp"
 
 
-_SUFFIXES = {".safetensors": Format.safetensors, ".pt": Format.torch, ".pth": Format.torch}
+_SUFFIXES = {
+    ".safetensors": Format.safetensors,
+    ".dcp": Format.dcp,
+    **dict.fromkeys((".pt", ".pth", ".bin", ".torch", ".pt.tar", ".pth.tar"), Format.torch),
+}
+# These promise a format that is not written here. Any other dot may just be part of a name.
+_OTHER_SUFFIXES = re.compile(
+    r"\.(np[yz]|h5|hdf5?|keras|onnx|gguf|ggml|msgpack|flax|orbax|pb|tflite|mlmodel|mlpackage|nemo"
+    r"|engine|pt[2el]|jit|torchscript|pdparams|distcp|safetensor|sft|pkl|pickle|joblib|mat|nc|zarr"
+    r"|json|ya?ml|csv|txt|parquet|arrow|zip|tar|tgz|gz|bz2|xz|zst|lz4|7z)$"
+)
 
 
 class Layout(StrEnum):
@@ -198,12 +210,14 @@ def diff(
 @_command("verify run/100", "verify s3://bucket/run --json")
 def verify(path: Source, step: AtStep = None, json: Json = False) -> None:
     """Read a checkpoint, or every step of a run, and list each damaged leaf."""
-    if step is not None:
-        _require_step(path, step)
-    steps = [s for s in _steps(path) if s.state != "unfinished" and step in (None, s.number)]
+    steps: list[Step | None] = [*_steps(path)] if step is None else [_require_step(path, step)]
+    steps = [found for found in steps if found and found.state != "unfinished"]
+    if step is None and not _own_steps(path):
+        steps.append(None)  # the path itself
     results = []
-    for where, fault in [(_step_path(path, s.number), s.error) for s in steps] or [(path, "")]:
-        results.append(result := _verify_one(where, fault))
+    for found in steps:
+        results.append(result := _verify_one(path, found))
+        where = result["path"]
         if not json:
             lines = result["error"].splitlines() if result["error"] else [f"{where} is sound."]
             unlisted = [f"  {leaf}" for leaf in result["damaged"] if leaf not in result["error"]]
@@ -237,16 +251,18 @@ def convert(
     json: Json = False,
 ) -> None:
     """Copy a checkpoint: in part, in another dtype, in another layout or in another format."""
-    to = to or _SUFFIXES.get(os.path.splitext(destination)[1], Format.statetree)
+    to = to or _format_named_by(destination)
     if to is not Format.statetree and layout is not Layout.auto:
         raise ValueError(f"--layout is for statetree's own format, not for {to}.")
+    if step is not None and len(sources) > 1:
+        raise ValueError("--step is for one run folder, not for several files.")
     checkpoint = _open(sources[0], step) if len(sources) == 1 else open(sources)
     part = tree.select(checkpoint, only or None, skip=skip) if only or skip else checkpoint
     cast = None if dtype is None else _parse_float_dtype(dtype)
-    is_narrow = cast is not None and dtype_name(cast).startswith(("float16", "float8"))
-    if is_narrow and to is not Format.safetensors and _has_moments(part):
-        print_warning(f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
     if to is Format.statetree:
+        is_narrow = cast is not None and dtype_name(cast).startswith(("float16", "float8"))
+        if is_narrow and _has_moments(part):
+            print_warning(f"{dtype} rounds Adam's small moments to 0: do not resume from this.")
         part = part if cast is None else _cast(part, cast)
         save(
             part,
@@ -257,7 +273,7 @@ def convert(
         )
     else:
         export(
-            part,
+            checkpoint.with_tree(unwrap(part)),
             destination,
             to.value,
             dtype=dtype,
@@ -291,6 +307,19 @@ def _message(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _format_named_by(destination: str) -> Format:
+    name = destination.rstrip("/").lower()
+    for suffix, found in _SUFFIXES.items():
+        if name.endswith(suffix):
+            return found
+    if other := _OTHER_SUFFIXES.search(name):
+        raise ValueError(
+            f"{destination} ends in {other[0]}, a format that convert does not write. End it in "
+            ".safetensors or .pt, or choose the format with --to."
+        )
+    return Format.statetree
+
+
 def _all_globs(globs: list[str] | None, only: list[str] | None) -> list[str] | None:
     return [*(globs or ()), *(only or ())] or None
 
@@ -304,26 +333,36 @@ def _steps(path: str) -> list[Step]:
         return []
 
 
-def _step_path(path: str, step: int) -> str:
-    return f"{path.rstrip('/')}/{step}"
+def _own_steps(path: str) -> list[Step]:
+    """Likewise, but a folder that has weights beside other tools' steps stands for the weights."""
+    steps = [found for found in _steps(path) if found.state != "unfinished"]
+    if steps and all(found.source == "other" for found in steps):
+        with suppress(FileNotFoundError):
+            open(path)
+            return []
+    return steps
 
 
 def _open(path: str, step: int | None) -> Checkpoint:
     """The checkpoint at `path`; of a run, that of `step` or the newest."""
     if step is not None:
-        _require_step(path, step)
-        return open(_step_path(path, step))
-    steps = [found for found in _steps(path) if found.state != "unfinished"]
-    for damaged in (found for found in steps[:-1] if found.state == "damaged"):
+        return _require_step(path, step).open(path)
+    steps = resumable(_own_steps(path))
+    newest = max(
+        steps, key=lambda found: (found.state == "whole", steps.index(found)), default=None
+    )
+    for damaged in (found for found in steps if found.state == "damaged" and found is not newest):
         print_warning(f"Step {damaged.number} is passed over. {damaged.error}")
-    return open(_step_path(path, steps[-1].number) if steps else path)
+    return newest.open(path) if newest else open(path)
 
 
-def _require_step(path: str, step: int) -> None:
-    numbers = sorted(found.number for found in _steps(path) if found.state != "unfinished")
-    if step not in numbers:
-        has = f"its last are {', '.join(map(str, numbers[-10:]))}" if numbers else "it is no run"
+def _require_step(path: str, step: int) -> Step:
+    steps = {found.number: found for found in _steps(path) if found.state != "unfinished"}
+    if step not in steps:
+        last = ", ".join(map(str, sorted(steps)[-10:]))
+        has = f"its last are {last}" if steps else "it is no run"
         raise FileNotFoundError(f"{path} has no step {step}: {has}.")
+    return steps[step]
 
 
 def _step_row(step: Step) -> Record:
@@ -375,11 +414,15 @@ def _parse_index(written: str) -> tuple[Any, ...]:
         raise ValueError(f"--index is such as 0:3,::2 or -1, got {written!r}.") from None
 
 
-def _verify_one(path: str, fault: str) -> Record:
+def _verify_one(folder: str, step: Step | None) -> Record:
+    path = step.path(folder) if step else folder
     try:
-        if fault:
-            raise CorruptError(fault)
-        verify_checkpoint(path)
+        if step and step.error:
+            raise CorruptError(step.error)
+        if step and step.source == "other" and not (whole := step.open(folder))._stored:
+            late.module("bridges.formats").verify(whole)  # a Trainer's has more than its weights
+        else:
+            verify_checkpoint(path)
     except CorruptError as error:
         return {"path": path, "ok": False, "damaged": error.leaves, "error": str(error)}
     return {"path": path, "ok": True, "damaged": [], "error": None}

@@ -6,8 +6,8 @@ or `Source` for its files. These names are not yet public: they may change in an
 
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, Job, run_jobs
-from .arrays.kinds import ArrayKind, Copy, Part, require_kind
-from .arrays.lazy import InlineArray, LazyArray
+from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
+from .arrays.lazy import InlineArray, LazyArray, lazily
 from .arrays.local import (
     LocalArray,
     as_local,
@@ -22,8 +22,8 @@ from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_value
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
-from .interrupts import Undo
-from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching
+from .interrupts import Undo, start_thread
+from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call
@@ -45,11 +45,13 @@ from .storage.commit import Transaction, find_markers
 from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
+from .tree.classes import EnumValue
 from .tree.codec import MALFORMED, decode, encode, ungroup
 from .tree.nodes import (
     MAX_DEPTH,
     Root,
     children,
+    fold,
     is_keyed,
     is_stateful,
     rebuild,

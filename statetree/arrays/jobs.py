@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from ..errors import StateTreeError
-from ..interrupts import Undo, join_thread
+from ..interrupts import Undo, join_thread, start_thread
 
 MEMORY = 192 << 20  # the default limit
 BLOCK = 16 << 20  # the most that one job stages
@@ -100,6 +100,12 @@ def run_jobs(jobs: Iterable[Job], memory: int = MEMORY, watch: Watch | None = No
             raise
 
 
+def memory_limit() -> int:
+    """The limit of the call whose job this thread is making or running."""
+    pool: _Pool | None = getattr(_inside, "pool", None)
+    return pool.memory if pool else MEMORY
+
+
 def require_wanted() -> None:
     """A job calls this before it changes a target, since it may have been stuck past its call."""
     if (pool := getattr(_inside, "pool", None)) and pool.error:
@@ -160,7 +166,7 @@ class _Pool:
         thread.run = partial(self._work, thread)  # type: ignore[method-assign]
         self.threads.append(thread)
         try:
-            thread.start()
+            start_thread(thread)
         except RuntimeError:  # no more threads are to be had
             self.threads.remove(thread)
             return False

@@ -46,7 +46,7 @@ class Destination(NamedTuple):
 def allocate(plan: RestorePlan) -> list[Destination]:
     """Make the new arrays, and give meta tensors memory. No earlier step changes the tree."""
     for model in plan.models:
-        model.live.prepare([str(name) for name in model.fitting(plan)])
+        model.prepare(plan)
     found = []
     for fill in plan.fills:
         target = fill.target
@@ -126,7 +126,7 @@ def _work(read: Read, requantized: set[Path]) -> Iterable[Job | StagedRead]:
     view = kind.view(data)
     if view is not None:
         return source.jobs(box, view, flat)
-    dtype = kind.spec(data).dtype
+    dtype = require_kind(data).spec(data).dtype  # `kind` may be that of a distributed array
     limit, chunk = staging.BATCH // dtype.itemsize, prod(source.chunks or ())
     return (
         StagedRead(source, block, flat, data[block.index(box)], dtype)

@@ -5,20 +5,24 @@ A plan is plain data, and making one changes nothing. `put_back` runs it once it
 
 import copy
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 from ..arrays.kinds import ArrayKind, kind_named
 from ..arrays.local import has_data
 from ..arrays.source import Source
-from ..live.protocol import Live, LiveModel
+from ..live.protocol import Live, LiveModel, Upgrades
 from ..sharding.box import Box
 from ..sharding.spec import Spec
+from ..tree.classes import with_attributes
 from ..tree.codec import class_name, ungroup
-from ..tree.nodes import Children, children, is_keyed, rebuild, refill
+from ..tree.nodes import Children, children, rebuild, refill, takes_any_keys
 from ..tree.paths import Path, shown
+from ..tree.plain import CONTAINERS, DICTS, SCALARS, copied
 from ..tree.states import Group, ModelState, State
 from ..tree.values import TorchValue
 from .report import Report
@@ -74,6 +78,7 @@ class RestorePlan:
     report: Report
     refused: frozenset[str]  # the paths that do not fit, and stay as they are without `strict`
     models: list["PutModel"]
+    loaders: dict[Path, Step]  # the step of each object that takes its state whole
     maybe_meta: list[tuple[Path, Any]]  # the models and arrays that may be left without data
     warnings: Warnings
     classes: dict[str, type[Any]]  # the dataclasses and namedtuples to rebuild
@@ -86,11 +91,17 @@ class Done:
     plan: RestorePlan
     arrays: dict[Fill, Any]
     refilled: set[int] = field(default_factory=set)  # the ids of placeholders that have been used
+    loaded: dict[int, Any] = field(default_factory=dict)  # objects, by the id of their step
+    shared: dict[str, Any] = field(default_factory=dict)  # plain objects with several paths
 
 
-def put_back(plan: RestorePlan, arrays: dict[Fill, Any]) -> Any:
-    """Give objects their state and containers their values; return the restored tree."""
-    return plan.root.run(Done(plan, arrays))
+def put_back(plan: RestorePlan, arrays: dict[Fill, Any], begun: Done | None = None) -> Any:
+    """Give objects their state and containers their values; return the restored tree.
+
+    `begun` is the run in which some objects have had theirs already.
+    """
+    done = replace(begun, arrays=begun.arrays | arrays) if begun else Done(plan, arrays)
+    return plan.root.run(done)
 
 
 def still_on_meta(plan: RestorePlan) -> Iterator[Path]:
@@ -128,7 +139,7 @@ class Tied(Step):
 
 @dataclass(frozen=True, slots=True)
 class Value(Step):
-    """A saved plain value."""
+    """A saved plain value, or a long run of them."""
 
     value: Any
 
@@ -136,7 +147,9 @@ class Value(Step):
         if isinstance(self.value, TorchValue):
             kind_named("torch")  # imports it
             return self.value.resolve()
-        return copy.copy(self.value) if isinstance(self.value, set | bytearray) else self.value
+        return (
+            copy.copy(self.value) if isinstance(self.value, set | bytearray) else copied(self.value)
+        )
 
 
 @dataclass(frozen=True)
@@ -165,7 +178,7 @@ class SavedNode(Step):
             return Counter(new)
         node = ungroup(self.group, new, done.plan.classes)
         if type(node) is dict and meta.get("class") == class_name(type(old)):
-            if is_keyed(old) or list(new) == list(children(old) or ()):
+            if takes_any_keys(old) or list(new) == list(children(old) or ()):
                 return rebuild(old, new)
         if isinstance(node, defaultdict) and isinstance(old, defaultdict):
             node.default_factory = old.default_factory
@@ -184,6 +197,19 @@ class MakeObject(Step):
 
 
 @dataclass(frozen=True)
+class NewObject(Step):
+    """An instance of a plain class. Those with one `shared` mark were one object."""
+
+    kind: type
+    attributes: Step
+    shared: str | None
+
+    def run(self, done: Done) -> Any:
+        obj = with_attributes(self.kind, self.attributes.run(done))
+        return obj if self.shared is None else done.shared.setdefault(str(self.shared), obj)
+
+
+@dataclass(frozen=True)
 class Placeholder(Step):
     """A value, held by the mutable containers of `target` wherever those are of its type.
 
@@ -199,24 +225,51 @@ class Placeholder(Step):
 
 
 def _refilled(value: Any, target: Any, used: set[int]) -> Any:
-    if value is target or id(target) in used:
+    if value is target or type(target) in SCALARS or id(target) in used:
         return value
     if type(value) is type(target) and type(value) in (set, bytearray):
         used.add(id(target))
         target.clear()
         (target.update if type(target) is set else target.extend)(value)
         return target
-    is_alike = type(value) is type(target) or (type(value) is dict and is_keyed(target))
-    if not is_alike or (old := children(target)) is None:
+    is_alike = type(value) is type(target) or (type(value) is dict and takes_any_keys(target))
+    if not is_alike:
         return value
     attribute = {"deque": "maxlen", "OrderedDict": "_metadata"}.get(type(target).__name__)
     if attribute and getattr(value, attribute, None) != getattr(target, attribute, None):
         return value
+    if type(value) is type(target) and type(value) in CONTAINERS:
+        used.add(id(target))
+        return _refilled_builtin(value, target, used)
+    if (old := children(target)) is None:
+        return value
     used.add(id(target))
     new = children(value) or {}
-    if not (is_keyed(target) or type(target) in (list, deque)) and new.keys() != old.keys():
+    if not takes_any_keys(target) and new.keys() != old.keys():
         return value
     return refill(target, {k: _refilled(v, old.get(k), used) for k, v in new.items()})
+
+
+def _refilled_builtin(value: Any, target: Any, used: set[int]) -> Any:
+    """The same for a built-in container, which may be long: no dict is made of its children."""
+    if type(target) in DICTS:
+        inner = {
+            key: _refilled(value[key], old, used)
+            for key, old in target.items()
+            if type(old) not in SCALARS and key in value
+        }
+        target.clear()
+        (target.update if type(target) is OrderedDict else partial(dict.update, target))(value)
+        for key, child in inner.items():
+            target[key] = child
+        return target
+    if not SCALARS.issuperset(map(type, target)):
+        value = list(map(_refilled, value, chain(target, repeat(None)), repeat(used)))
+    if type(target) is tuple:
+        return tuple(value)
+    target.clear()
+    target.extend(value)
+    return target
 
 
 @dataclass(frozen=True)
@@ -228,7 +281,9 @@ class PutObject(Step):
     state: Step
 
     def run(self, done: Done) -> Any:
-        return _put(self.live, self.state.run(done), self.path)
+        if id(self) not in done.loaded:
+            done.loaded[id(self)] = _put(self.live, self.state.run(done), self.path)
+        return done.loaded[id(self)]
 
 
 @dataclass(frozen=True)
@@ -251,6 +306,14 @@ class PutModel(Step):
     live: LiveModel
     entries: Steps
     versions: Mapping[str, Any] = field(repr=False)
+    upgrades: Upgrades = field(repr=False)
+
+    def prepare(self, plan: RestorePlan) -> None:
+        renamed, names = self.upgrades.renamed, self.fitting(plan)
+        filled = [
+            renamed.get(str(k), str(k)) for k, step in names.items() if type(step) is not Keep
+        ]
+        self.live.prepare(filled, self.upgrades.computed if names else ())
 
     def fitting(self, plan: RestorePlan) -> Steps:
         if not plan.refused:

@@ -19,6 +19,7 @@ _DCP_INDEX = re.compile(r"(__\d+)?\.metadata")
 _TRAINER_STATE = "trainer_state.json"
 _OTHER_INDEXES = {MANIFEST, _TRAINER_STATE, "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 _UNSUPPORTED = re.compile(r"(?i).+\.(pkl|pickle|msgpack|h5|keras|eqx)")
+_ONE_OF_MANY = re.compile(r"(?i)rank|shard|-of-|^\D*0+\D*$")
 _SEARCHED = 32  # sub-folders, at most, that are looked into
 
 
@@ -62,8 +63,7 @@ def open_foreign(path: str) -> Checkpoint:
     if trainer := late.module("bridges.formats.trainer").read(folder, names):
         return Checkpoint(trainer.tree, folder.url, trainer.metadata, format=trainer.format)
     files = list(filter(_WEIGHTS.fullmatch, names))
-    # Safetensors may be one shard of many, and a number in the name may be one rank of many.
-    if len(files) == 1 and not re.search(r"\d|\.safetensors$", files[0]):
+    if len(files) == 1 and not _ONE_OF_MANY.search(files[0]):
         return open(f"{path}/{files[0]}")
     return open(path)
 

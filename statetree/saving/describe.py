@@ -1,5 +1,6 @@
 """Flattens a tree once, and describes it for the other ranks: structure, specs and small values."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,11 +12,12 @@ from typing import Any, NamedTuple
 from .. import late
 from ..arrays.checksums import checksums, compared_data
 from ..arrays.coding import Coded, Coding
-from ..arrays.kinds import kind_of
-from ..arrays.local import LocalArray, as_local, as_source, has_data, identity, take_all
+from ..arrays.kinds import Part, survey
+from ..arrays.local import LocalArray, as_source, has_data, identity, is_array, take_all
 from ..arrays.source import Source
 from ..errors import StateTreeError
 from ..format.form import Form
+from ..format.manifest import MAX_BYTES
 from ..live.capture import flatten_live
 from ..sharding.box import Box, Shape
 from ..sharding.shardings import BoxSharding
@@ -23,7 +25,9 @@ from ..sharding.spec import Shard, Spec
 from ..tree.codec import EncodedStructure, encode_leaf, encode_structure
 from ..tree.nodes import SCALARS, Structure
 from ..tree.paths import Path, shown
-from ..tree.values import Doc, dumps, to_base64
+from ..tree.plain import CONTAINERS, count_values
+from ..tree.ties import copies
+from ..tree.values import MAX_VALUES, Doc, dumps, to_base64
 from .variants import items, tag, with_items
 
 
@@ -61,41 +65,58 @@ def flatten_state(tree: Any, rank: int) -> FlatState:
     leaves, structure = flatten_live(tree)
     late.synchronize()
     with suppress(TypeError, ValueError):  # paths are worked out only for an error's sake
-        return _classify(structure, leaves, repeat(()), rank)
-    return _classify(structure, leaves, encode_structure(structure).paths, rank)
+        state = _classify(structure, leaves, repeat(()), rank)
+        if not any(isinstance(leaves[number], Source) for number in state.ties):
+            return state
+    paths = encode_structure(structure).paths
+    new = copies(zip(paths, leaves, strict=True))  # a lazy array that is used twice is no tie
+    return _classify(structure, list(map(new.get, paths, leaves)), paths, rank)
 
 
 def _classify(
     structure: Structure, leaves: list[Any], paths: Iterable[Path], rank: int
 ) -> FlatState:
-    state = FlatState(structure, leaves, [None] * len(leaves), [None] * len(leaves), {})
+    sources: list[Any] = [None] * len(leaves)
+    facts: list[ArrayFacts | None] = [None] * len(leaves)
+    keys, memories, data = survey(leaves)
+    usual: dict[Hashable, tuple[ArrayFacts | None, LocalArray, Box]] = {}  # by key
+    for number, (leaf, path, key) in enumerate(zip(leaves, paths, keys, strict=False)):
+        if known := usual.get(key):
+            facts[number], like, region = known
+            parts = [Part(region, data[number])]
+            sources[number] = LocalArray(leaf, like.array_kind, like.spec, parts, like.flat)
+        elif type(leaf) not in SCALARS and (source := source_of(leaf, path)) is not None:
+            sources[number], memories[number] = source, identity(leaf)[0]
+            if type(source) is not LocalArray:
+                facts[number] = _lazy_facts(source, rank)
+                continue
+            facts[number] = _local_facts(source, path, rank)
+            if key is not None and len(source.parts) == 1:
+                usual[key] = facts[number], source, source.parts[0].region
+    return FlatState(structure, leaves, sources, facts, _ties(leaves, memories))
+
+
+def source_of(leaf: Any, path: Path) -> Source | None:
+    if isinstance(leaf, Spec):
+        raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
+    if not is_array(leaf):
+        return None
+    if not has_data(leaf):
+        raise ValueError(
+            f"{shown(path)} has no data to save: it is on the meta device, or was deleted or "
+            "donated."
+        )
+    return as_source(leaf, path)
+
+
+def _ties(leaves: list[Any], memories: list[Hashable]) -> dict[int, int]:
+    """Only arrays that share memory can be tied, and few do."""
+    counts = Counter(memories)
+    counts[None] = 0
+    shared = [number for number, memory in enumerate(memories) if counts[memory] > 1]
     firsts: dict[Hashable, int] = {}
-    usual: dict[int, ArrayFacts] = {}  # by the id of the spec, which alike arrays share
-    for number, (leaf, path) in enumerate(zip(leaves, paths, strict=False)):
-        kind = None if type(leaf) in SCALARS else kind_of(leaf)
-        if kind is None and not isinstance(leaf, Source | Shard):
-            if isinstance(leaf, Spec):
-                raise TypeError(f"{shown(path)} is a Spec, which has no data to save.")
-            continue
-        if not (kind.has_data(leaf) if kind else has_data(leaf)):
-            raise ValueError(
-                f"{shown(path)} has no data to save: it is on the meta device, or was deleted or "
-                "donated."
-            )
-        first = firsts.setdefault(kind.identity(leaf) if kind else identity(leaf), number)
-        if first != number:
-            state.ties[number] = first
-        source: Any = as_local(leaf, path, kind) if kind else as_source(leaf, path)
-        if kind and source.parts and type(source.parts[0].data) is not Coded:
-            facts = usual.get(id(source.spec))
-            if facts is None:
-                facts = usual[id(source.spec)] = _local_facts(source, path, rank)
-        elif type(source) is LocalArray:
-            facts = _local_facts(source, path, rank)
-        else:
-            facts = _lazy_facts(source, rank)
-        state.sources[number], state.facts[number] = source, facts
-    return state
+    pairs = [(number, firsts.setdefault(identity(leaves[number]), number)) for number in shared]
+    return {number: first for number, first in pairs if first != number}
 
 
 def _local_facts(array: LocalArray, path: Path, rank: int) -> ArrayFacts:
@@ -229,6 +250,7 @@ def read_values(description: Description, state: FlatState) -> list[Doc]:
     Arrays are read all at once, so that a device is not waited for leaf by leaf.
     """
     nodes, paths, whole = list(description.nodes), description.structure.paths, Box.whole(())
+    _require_room({number: state.leaves[number] for number in description.values}, paths)
     for number in description.values:
         nodes[number] = encode_leaf(state.leaves[number], paths[number])
     scalars = take_all([(state.sources[number], whole, False) for number in description.scalars])
@@ -239,6 +261,21 @@ def read_values(description: Description, state: FlatState) -> list[Doc]:
         for number, checksum in zip(description.summed, sums, strict=True):
             nodes[number] = nodes[number] | {"sum": checksum}
     return nodes
+
+
+def _require_room(values: dict[int, Any], paths: list[Path]) -> None:
+    """Refuse plain values that alone are past the manifest's limits, before they are encoded."""
+    counts = {n: count_values(v) for n, v in values.items() if type(v) in CONTAINERS}
+    counts |= {n: len(v) for n, v in values.items() if type(v) in (set, frozenset)}
+    sizes = {n: len(v) for n, v in values.items() if type(v) is str}
+    sizes |= {n: len(v) * 4 // 3 for n, v in values.items() if type(v) in (bytes, bytearray)}
+    for found, limit, unit in ((counts, MAX_VALUES, "values"), (sizes, MAX_BYTES, "bytes")):
+        if sum(found.values()) > limit:
+            path, most = paths[number := max(found, key=found.__getitem__)], found[number]
+            raise StateTreeError(
+                f"The manifest would have more than {limit:,} {unit}, and {shown(path)} has "
+                f"{most:,} or more of them. Keep bulk data in arrays."
+            )
 
 
 def split(template: Doc, bulk: Collection[int]) -> tuple[Doc, Doc]:

@@ -84,6 +84,7 @@ class Transaction:
         used = {n for marker, ns in self._stale.items() for n in ns if n or marker not in dead}
         first = max(first_generation, max(used | self._old, default=-1) + 1)
         taken = present - freed | {n for at, n in list(_abandoned) if at == folder.address}
+        taken |= {n for n in freed if folder.has_links(folder_name(n))}  # never write through one
         self.generation = next(n for n in count(first) if n not in taken)
         self.marker = new_marker([self.generation, *sorted(self._old)])
         self._started = self.committed = False

@@ -9,14 +9,17 @@ import struct
 import sys
 from collections.abc import Callable
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from ..sharding.spec import ML_DTYPES, as_dtype
+from .classes import EnumValue
 
 Doc = Any  # a JSON value
+MAX_VALUES = 24_000_000  # JSON values of any kind in one manifest
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
@@ -165,8 +168,19 @@ def encode_value(value: Any) -> Doc:
         if value.isascii() or json.loads(json.dumps(value)) == value:
             return value
         return {"type": "str", "value": to_base64(value.encode("utf-8", "surrogatepass"))}
+    if isinstance(value, Enum | EnumValue):
+        return _member(EnumValue.of(value))
     tag, doc = _tagged(value)
     return {"type": tag, "value": doc}
+
+
+def _member(member: EnumValue) -> Doc:
+    """An int or a str with one more field, which a reader that knows no enums ignores."""
+    names = [member.module, member.qualname, member.name]
+    if type(member.value) is int:
+        return {"type": "int", "value": hex(member.value), "enum": names}
+    data = str(member.value).encode("utf-8", "surrogatepass")
+    return {"type": "str", "value": to_base64(data), "enum": names}
 
 
 def _tagged(value: Any) -> tuple[str, Doc]:
@@ -175,7 +189,8 @@ def _tagged(value: Any) -> tuple[str, Doc]:
         tag, write, _ = _CODECS[kind]
         return tag, write(value)
     if kind in (set, frozenset):
-        return kind.__name__, sorted(map(encode_value, value), key=dumps)
+        docs = list(map(encode_value, value))
+        return kind.__name__, sorted(docs, key=str if set(map(type, docs)) == {int} else dumps)
     if kind is tuple:  # only as a key or in a set; elsewhere a tuple is a node
         return "key", [encode_value(item) for item in value]
     if isinstance(value, np.dtype):
@@ -199,6 +214,10 @@ def decode_value(doc: Doc) -> Any:
         raise ValueError("a list stands where a single value belongs")
     if type(doc) is not dict:
         return doc
+    if "enum" in doc:
+        module, qualname, name = doc["enum"]
+        value = decode_value({"type": doc["type"], "value": doc["value"]})
+        return EnumValue(str(module), str(qualname), name and str(name), value).resolve()
     if doc["type"] == "str":
         return from_base64(doc["value"]).decode("utf-8", "surrogatepass")
     if doc["type"] not in _DECODERS:

@@ -183,7 +183,9 @@ def play(store, where, seed):
             event, value = process.next()
             trace.append(f"{name} {event} {value}")
             if event == "request":
-                is_commit = "statetree.json" in value and value.startswith(("replace", "wait write"))
+                is_commit = "statetree.json" in value and value.startswith(
+                    ("replace", "wait write")
+                )
                 is_change = any(w in value for w in ("unlink", "delete", "write", "marker"))
                 if dice.random() * calm < (0.4 if is_commit else 0.06 if is_change else 0.02):
                     return

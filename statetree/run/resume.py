@@ -74,7 +74,7 @@ def check_is_new(folder: Folder) -> None:
     if others := other_checkpoints(folder, names):
         text = (
             f"The run {folder} has no step, so nothing is restored. If you meant to resume from "
-            f"{first_few(others, 3)} in it, pass that to statetree.restore, or name it like step-500."
+            f"{first_few(others, 3)}, pass it to statetree.restore, or name it like step-500."
         )
         log.warning("%s", text)
         warnings.warn(text, stacklevel=2)

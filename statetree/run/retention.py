@@ -53,7 +53,7 @@ class Retention:
         return [s for s in old if s is not best and not (self.every and s.number % self.every == 0)]
 
 
-@dataclass
+@dataclass(eq=False)
 class Seen:
     """The saves that a `Run` knows of, by id. It removes and replaces no others.
 
@@ -86,7 +86,7 @@ class WriterLock:
     def __init__(self, folder: Folder) -> None:
         self._folder, self._marker = folder, _MARKER_PREFIX + secrets.token_hex(8)
         self.was_acquired = False
-        self.saves: set[str] = set()  # the ids of those that were made under this lock
+        self.users: weakref.WeakSet[Seen] = weakref.WeakSet()  # they know of each other's saves
         weakref.finalize(self, folder.unlock_marker, self._marker)
 
     def is_held(self) -> bool:
@@ -153,6 +153,7 @@ class RunWriter:
         self._saves = 0
         self.lock = _locks.setdefault(folder.address, WriterLock(folder))
         self.lock.acquire()
+        self.lock.users.add(seen)
         self._numbers = step_numbers(folder.names() or ())
         seen.started_from(() if seen.has_looked else self._steps())
 
@@ -162,13 +163,14 @@ class RunWriter:
             self._numbers = step_numbers(self._folder.names() or ())
         return scan(self._folder, self._numbers, self._cache)
 
-    def _is_seen(self, id: str) -> bool:
-        return id in self._seen.ids or id in self.lock.saves
+    def close(self) -> None:
+        self.lock.users.discard(self._seen)
+        self.lock.release()
 
     def _unseen(self, steps: Iterable[Step]) -> list[Step]:
         """The steps that another job committed after this one had looked."""
         whole = (step for step in steps if step.state == "whole" and step.source == "run")
-        return [step for step in whole if not self._is_seen(step.id)]
+        return [step for step in whole if step.id not in self._seen.ids]
 
     def _take_turn(self) -> list[Step]:
         """Hold the lock, and return the steps. A job that took over may have ended since."""
@@ -205,7 +207,7 @@ class RunWriter:
     def _next_order(self, number: int, steps: list[Step]) -> float:
         """Follow all that this job has seen, but not a job that has got further meanwhile."""
         order = max(time.time(), math.nextafter(steps[-1].order if steps else 0, math.inf))
-        last = max((step.order for step in steps if self._is_seen(step.id)), default=0)
+        last = max((step.order for step in steps if step.id in self._seen.ids), default=0)
         ahead = [s for s in self._unseen(steps) if s.number > number and s.order >= last]
         if ahead and ahead[-1].id not in self._reported:
             self._reported.add(ahead[-1].id)
@@ -230,8 +232,8 @@ class RunWriter:
         except BaseException:
             transaction.abort()
             raise
-        self._seen.ids.add(transaction.id)
-        self.lock.saves.add(transaction.id)
+        for seen in list(self.lock.users):
+            seen.ids.add(transaction.id)
         return transaction
 
     def after_commit(self, number: int, progress: Progress) -> None:
@@ -249,7 +251,7 @@ class RunWriter:
         except (OSError, StateTreeError) as error:
             log.warning("Could not remove the old checkpoints of %s: %s", self._folder, error)
             return
-        seen = [s for s in steps if s.state == "whole" and self._is_seen(s.id)]
+        seen = [s for s in steps if s.state == "whole" and s.id in self._seen.ids]
         whole = [s for s in seen if s.id not in self._seen.damaged]
         damaged = [s for s in steps if s.state == "damaged" or s.id in self._seen.damaged]
         for step in self._retention.expired(whole, damaged, self._saves):

@@ -109,7 +109,7 @@ class Run:
             writer, self._writer, self._writing = self._writer, None, False
             if writer:
                 with suppress(OSError), io_timeout(self._timeout):
-                    writer.lock.release()
+                    writer.close()
 
     @guarded
     def save(

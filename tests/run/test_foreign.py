@@ -102,7 +102,7 @@ def test_what_cannot_be_told_or_read_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("name", ["epoch=3.ckpt", "iter_7/", "checkpoints/step_5.pt"])
 def test_a_fresh_start_beside_checkpoints_of_other_names_warns(path, name):
     write(path, name)
-    with pytest.warns(UserWarning, match=f"nothing is restored.* {name.split('/')[0]} "):
+    with pytest.warns(UserWarning, match=f"nothing is restored.* {name.split('/')[0]},"):
         assert restored(path) == -1
 
 

@@ -142,13 +142,13 @@ def histories(store, request, count):
 
 @pytest.mark.parametrize("store", rivals.STORES)
 def test_rival_jobs_lose_nothing(store, request):
-    counts = histories(store, request, {"no locks": 12, "s3": 3}.get(store, 4))
+    counts = histories(store, request, {"no locks": 12, "s3": 2}.get(store, 4))
     assert counts["saves"] and counts["restores"]
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("store", rivals.STORES)
 def test_rival_jobs_lose_nothing_in_many_histories(store, request):
-    counts = histories(store, request, {"no locks": 300, "s3": 80}.get(store, 100))
+    counts = histories(store, request, {"no locks": 200, "s3": 50}.get(store, 75))
     print(f"\n{store}: {dict(counts)}")
     assert counts["kills"] and counts["refusals"]

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 import typer
 
-from . import __version__, tree
+from . import __version__, late, tree
 from .arrays.lazy import LazyArray
 from .errors import CorruptError, StateTreeError
 from .format.manifest import MANIFEST
@@ -18,7 +19,7 @@ from .progress import size_text
 from .restoring.export import export, format_named_by
 from .restoring.open import Checkpoint, open
 from .restoring.verify import verify as verify_checkpoint
-from .run.steps import Step, list_steps
+from .run.steps import Step, list_steps, resumable
 from .saving.save import save
 from .sharding.spec import DType, as_dtype, dtype_name, is_float
 from .storage.folder import locate
@@ -195,12 +196,14 @@ def diff(
 @_command("verify run/100", "verify s3://bucket/run --json")
 def verify(path: Source, step: AtStep = None, json: Json = False) -> None:
     """Read a checkpoint, or every step of a run, and list each damaged leaf."""
-    if step is not None:
-        _require_step(path, step)
-    steps = [s for s in _steps(path) if s.state != "unfinished" and step in (None, s.number)]
+    steps: list[Step | None] = [*_steps(path)] if step is None else [_require_step(path, step)]
+    steps = [found for found in steps if found and found.state != "unfinished"]
+    if step is None and not _own_steps(path):
+        steps.append(None)  # the path itself
     results = []
-    for where, fault in [(_step_path(path, s.number), s.error) for s in steps] or [(path, "")]:
-        results.append(result := _verify_one(where, fault))
+    for found in steps:
+        results.append(result := _verify_one(path, found))
+        where = result["path"]
         if not json:
             lines = result["error"].splitlines() if result["error"] else [f"{where} is sound."]
             unlisted = [f"  {leaf}" for leaf in result["damaged"] if leaf not in result["error"]]
@@ -303,26 +306,36 @@ def _steps(path: str) -> list[Step]:
         return []
 
 
-def _step_path(path: str, step: int) -> str:
-    return f"{path.rstrip('/')}/{step}"
+def _own_steps(path: str) -> list[Step]:
+    """Likewise, but a folder that has weights beside other tools' steps stands for the weights."""
+    steps = [found for found in _steps(path) if found.state != "unfinished"]
+    if steps and all(found.source == "other" for found in steps):
+        with suppress(FileNotFoundError):
+            open(path)
+            return []
+    return steps
 
 
 def _open(path: str, step: int | None) -> Checkpoint:
     """The checkpoint at `path`; of a run, that of `step` or the newest."""
     if step is not None:
-        _require_step(path, step)
-        return open(_step_path(path, step))
-    steps = [found for found in _steps(path) if found.state != "unfinished"]
-    for damaged in (found for found in steps[:-1] if found.state == "damaged"):
+        return _require_step(path, step).open(path)
+    steps = resumable(_own_steps(path))
+    newest = max(
+        steps, key=lambda found: (found.state == "whole", steps.index(found)), default=None
+    )
+    for damaged in (found for found in steps if found.state == "damaged" and found is not newest):
         print_warning(f"Step {damaged.number} is passed over. {damaged.error}")
-    return open(_step_path(path, steps[-1].number) if steps else path)
+    return newest.open(path) if newest else open(path)
 
 
-def _require_step(path: str, step: int) -> None:
-    numbers = sorted(found.number for found in _steps(path) if found.state != "unfinished")
-    if step not in numbers:
-        has = f"its last are {', '.join(map(str, numbers[-10:]))}" if numbers else "it is no run"
+def _require_step(path: str, step: int) -> Step:
+    steps = {found.number: found for found in _steps(path) if found.state != "unfinished"}
+    if step not in steps:
+        last = ", ".join(map(str, sorted(steps)[-10:]))
+        has = f"its last are {last}" if steps else "it is no run"
         raise FileNotFoundError(f"{path} has no step {step}: {has}.")
+    return steps[step]
 
 
 def _step_row(step: Step) -> Record:
@@ -374,11 +387,15 @@ def _parse_index(written: str) -> tuple[Any, ...]:
         raise ValueError(f"--index is such as 0:3,::2 or -1, got {written!r}.") from None
 
 
-def _verify_one(path: str, fault: str) -> Record:
+def _verify_one(folder: str, step: Step | None) -> Record:
+    path = step.path(folder) if step else folder
     try:
-        if fault:
-            raise CorruptError(fault)
-        verify_checkpoint(path)
+        if step and step.error:
+            raise CorruptError(step.error)
+        if step and step.source == "other" and not (whole := step.open(folder))._stored:
+            late.module("bridges.formats").verify(whole)  # a Trainer's has more than its weights
+        else:
+            verify_checkpoint(path)
     except CorruptError as error:
         return {"path": path, "ok": False, "damaged": error.leaves, "error": str(error)}
     return {"path": path, "ok": True, "damaged": [], "error": None}

@@ -3,10 +3,10 @@
 Live tensors and saved files both need this, so it does not import torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,25 @@ Split = tuple[int, int] | None
 
 FLAT_PARAM = "_flat_param"  # what FSDP1 calls a flat parameter, in a local state dict
 LOW_BIT_CLASSES = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}  # torchao's
+
+PARTIAL = "partial_dtensor"
+# The placements that such a DTensor may have, each with the attribute that it is made from.
+PLACEMENTS = {"Replicate": "", "Shard": "dim", "Partial": "reduce_op", "_NormPartial": "norm_type"}
+
+
+def partial_dtensor(
+    local: Any, shape: Shape, mesh: Shape, placements: Sequence[tuple[str, Mapping[str, Any]]]
+) -> dict[str, Any] | None:
+    """A `Partial` DTensor as a tree, given each placement's class and attributes.
+
+    None if a placement is not among `PLACEMENTS`.
+    """
+    if not all(name in PLACEMENTS for name, _ in placements):
+        return None
+    listed = [[name, fields.get(PLACEMENTS[name])] for name, fields in placements]
+    return {
+        PARTIAL: {"local": local, "shape": list(shape), "mesh": list(mesh), "placements": listed}
+    }
 
 
 def sharding_of(

@@ -4,6 +4,7 @@ A bridge implements `ArrayKind` for a framework's arrays, `Bridge` and `Live` fo
 or `Source` for its files. These names are not yet public: they may change in any release.
 """
 
+from .arrays.checksums import checksums, compared_data
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, Job, run_jobs
 from .arrays.kinds import ArrayKind, Copy, Part, require_kind
@@ -23,18 +24,19 @@ from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
 from .interrupts import Undo
+from .live.objects import is_plain_object
 from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call
 from .ranks.world import TIMEOUT, World
-from .restoring.match import Matcher
+from .restoring.match import Allocate, Matcher
 from .restoring.match_arrays import fill_made
 from .restoring.match_ranks import own_value
 from .restoring.open import resolve
 from .restoring.reads import fill_array
 from .restoring.restore import load
-from .restoring.steps import ABSENT, Keep, Node, Step, Steps
+from .restoring.steps import ABSENT, Done, Keep, Node, Step, Steps
 from .saving.background import join_background_save
 from .sharding.box import Box, Shape, blocks, ceil_div, cover_fault, unflatten
 from .sharding.mesh import Mesh, P
@@ -45,7 +47,7 @@ from .storage.commit import Transaction, find_markers
 from .storage.disk import fsync
 from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
-from .tree.classes import EnumValue
+from .tree.classes import EnumValue, attributes
 from .tree.codec import MALFORMED, decode, encode, ungroup
 from .tree.nodes import (
     MAX_DEPTH,

@@ -6,7 +6,17 @@ import torch
 
 from statetree.extend import ArrayKind, Bridge, in_place
 
-from . import flat_modules, flat_optimizers, loaders, modules, optimizers, sparse, subclasses, zero
+from . import (
+    flat_modules,
+    flat_optimizers,
+    holders,
+    loaders,
+    modules,
+    optimizers,
+    sparse,
+    subclasses,
+    zero,
+)
 from .devices import synchronize
 from .dtensors import DTENSOR, is_dtensor_type
 from .generators import get_rng, set_rng
@@ -33,6 +43,8 @@ BRIDGES = (
         lambda obj: type(obj) is torch.Generator,
         lambda generator, _: in_place(generator, generator.get_state(), generator.set_state),
     ),
+    Bridge(holders.is_optimizer_like, lambda x, _: holders.WholeOptimizer(x, x.state_dict())),
+    Bridge(holders.may_hold_dtensors, holders.Holder),
 )
 
 

@@ -62,6 +62,35 @@ def wrap_like(like: Any, local: torch.Tensor) -> torch.Tensor:
     return wrapped
 
 
+def wrap(
+    local: torch.Tensor, mesh: "DeviceMesh", placements: Sequence[Any], shape: Shape, strides: Shape
+) -> torch.Tensor:
+    """A DTensor around `local`, which stays where it is."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(torch.Size(shape), strides, local.dtype)
+    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
+def local_shape(shape: Shape, mesh: "DeviceMesh", placements: Sequence[Any]) -> Shape:
+    regions = _regions(mesh_of(mesh), tuple(placements), shape, dist.get_rank())
+    sides = ({(box.offset[i], box.shape[i]) for box in regions} for i in range(len(shape)))
+    return tuple(sum(n for _, n in side) for side in sides)
+
+
+def placement_named(name: str, argument: Any) -> Any:
+    """One of `layouts.PLACEMENTS`."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+    from torch.distributed.tensor._ops._math_ops import _NormPartial
+
+    if name == "_NormPartial":
+        return _NormPartial(norm_type=argument)
+    return (
+        Replicate() if name == "Replicate" else {"Shard": Shard, "Partial": Partial}[name](argument)
+    )
+
+
 def mesh_of(device_mesh: "DeviceMesh") -> Mesh:
     if id(device_mesh) not in _meshes:
         names = device_mesh.mesh_dim_names or [f"dim{i}" for i in range(device_mesh.ndim)]

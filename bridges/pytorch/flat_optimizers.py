@@ -31,6 +31,7 @@ from statetree.extend import (
 )
 
 from . import flat, lowbit
+from .contents import Contents
 from .flat import FlatSlice
 from .optimizers import Optimizer
 from .parameters import NamedParameter
@@ -46,18 +47,18 @@ def is_flat_optimizer(obj: object) -> bool:
     return (
         isinstance(obj, TorchOptimizer)
         and flat.in_use()
-        and any(flat.is_flattened(p) for group in obj.param_groups for p in group["params"])
+        and any(flat.is_flattened(p) for g in getattr(obj, "param_groups", ()) for p in g["params"])
     )
 
 
 class FlatOptimizer(Optimizer):
-    def __init__(
-        self, optimizer: TorchOptimizer, owners: Owners, extra: Mapping[str, Any] | None = None
-    ) -> None:
-        super().__init__(optimizer, owners, extra)
+    has_owners = False
+
+    def __init__(self, optimizer: TorchOptimizer, owners: Owners, contents: Contents) -> None:
+        super().__init__(optimizer, owners, contents)
         self._require_models()
         self._made: dict[tuple[int, Path], torch.Tensor] = {}
-        if any(optimizer.state.get(p) for p, part in self._parts.items() if not part.is_held):
+        if any(contents.entries.get(p) for p, part in self._parts.items() if not part.is_held):
             self.state.meta["everywhere"] = True
         parts = {name: one.part for name, one in self.by_name.items()}
         self.state._elsewhere = frozenset(n for n, p in parts.items() if p and not p.is_held)
@@ -83,7 +84,7 @@ class FlatOptimizer(Optimizer):
     @cached_property
     def _cut(self) -> set[Path]:
         """Judged over all parameters, since a shard may by chance be as long as another entry."""
-        entries = [(p.shape, self.optimizer.state.get(p) or {}) for p in self._parts]
+        entries = [(p.shape, self.contents.entries.get(p) or {}) for p in self._parts]
         for _, leaf in walk([entry for _, entry in entries]):
             if torch.is_tensor(leaf) and not is_plain(leaf):
                 raise self._unsupported(f"state of the type {type(leaf).__name__}")
@@ -97,7 +98,7 @@ class FlatOptimizer(Optimizer):
 
     def holds(self, named: NamedParameter) -> bool:
         part = named.part
-        return part is None or part.is_held or bool(self.optimizer.state.get(named.parameter))
+        return part is None or part.is_held or bool(self.contents.entries.get(named.parameter))
 
     def entry(self, named: NamedParameter) -> dict[Any, Any]:
         part, entry = named.part, super().entry(named)
@@ -122,7 +123,7 @@ class FlatOptimizer(Optimizer):
             return super().make(named, key, spec, role, kind)
         if role != "elementwise" or key in SCALARS:
             return super().make(named, key, spec, "replicated", kind)
-        if lowbit.is_low_bit_optimizer(self.optimizer):
+        if lowbit.is_low_bit_optimizer(self.core):
             raise self._unsupported("low-bit state")
         return part(self._tensor(named.parameter, key, torch_dtype(spec.dtype)))
 
@@ -130,11 +131,12 @@ class FlatOptimizer(Optimizer):
         """The tensor that all members of `parameter` fill for `key`: the live one, if it can."""
         tensor = self._made.get((id(parameter), key))
         if tensor is None:
-            leaves = dict(walk(dict(self.optimizer.state.get(parameter) or {})))
+            leaves = dict(walk(dict(self.contents.entries.get(parameter) or {})))
             tensor = leaves.get(key)
             memory = [t.data_ptr() for t in (parameter, *leaves.values()) if torch.is_tensor(t)]
             if not (
                 key in self._cut
+                and self.fills_in_place
                 and torch.is_tensor(tensor)
                 and tensor.dtype == dtype
                 and memory.count(tensor.data_ptr()) == 1
@@ -154,7 +156,7 @@ class FlatOptimizer(Optimizer):
             if entry:
                 zeroed += [str(name) for name in members if not members[name][1]]
             elif not self._parts[parameter].is_held:
-                entry = self.optimizer.state.get(parameter, {})
+                entry = self.contents.entries.get(parameter, {})
             if entry:
                 found[parameter] = entry
         if zeroed:

@@ -1,11 +1,15 @@
 """Matches a live optimizer with saved state: by parameter name, and without running a step."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from statetree.extend import (
     ABSENT,
+    Allocate,
     Box,
     ByRank,
     DType,
@@ -33,8 +37,13 @@ from statetree.extend import (
     walk,
 )
 
+from ..layouts import PARTIAL
+from . import lowbit, ownership, partials
+from .dtensors import device_of, is_dtensor_type, local_tensor
+from .holders import allocator
 from .parameters import NamedParameter, Pair, pair_parameters
-from .roles import COMMON_MOMENTS, MOMENTS, STEP, Entry, Role, is_elementwise, shard_rule
+from .placing import Layout, Placer, is_factor, is_placed_apart, saved_sharding
+from .roles import MOMENTS, STEP, Entry, Role, is_elementwise, shard_rule
 
 if TYPE_CHECKING:
     from .optimizers import Optimizer
@@ -44,6 +53,8 @@ _COMMON = {
     *("params", "param_names", "lr", "weight_decay", "decoupled_weight_decay", "amsgrad"),
     *("foreach", "fused", "capturable", "differentiable", "maximize"),
 }
+
+_NOT_SAVED = "The source has no state for these inner optimizers, so they stay as they are"
 
 
 def match_optimizer(matcher: Matcher, live: "Optimizer", source: Any, path: Path) -> Step | None:
@@ -61,10 +72,14 @@ def match_optimizer(matcher: Matcher, live: "Optimizer", source: Any, path: Path
         return None
     listed = [group["params"] for group in saved.groups]
     pairs = list(pair_parameters(live.groups, listed))
-    if why := _other_algorithm(saved.meta, live.state.meta) or _other_order(live, listed, pairs):
+    why = _other_algorithm(saved.meta, live.state.meta) or _other_order(live, listed, pairs)
+    if why := why or _shuffled(saved, pairs):
         matcher.report.misshapen[shown(path)] = why
         return None
-    match = _Match(matcher, live, saved, path)
+    if not live.is_stock:
+        partials.check(matcher, source, path, live.sharded)
+    placer = Placer(live.parameters, source, path, is_ours="class" in saved.meta)
+    match = _Match(matcher, live, saved, path, placer)
     has_moved = match.report_pairs(pairs)
     steps: Steps = {
         "state": match.entries([pair for pair in pairs if pair.key is not None]),
@@ -85,6 +100,7 @@ class _Saved:
     rest: dict[Hashable, Any]  # what stands beside "state" and "param_groups"
     meta: dict[str, Any]
     elsewhere: frozenset[Hashable] = frozenset()  # whose state only other ranks of the source hold
+    owned: Mapping[str, Any] = field(default_factory=dict)  # the meta of "state"
 
 
 def _read(matcher: Matcher, live: "Optimizer", source: Any, path: Path) -> _Saved | None:
@@ -102,7 +118,7 @@ def _read(matcher: Matcher, live: "Optimizer", source: Any, path: Path) -> _Save
     notes, meta = getattr(states, "notes", {}), getattr(source, "meta", {})
     saved = _Saved(groups, children(states) or {}, notes, rest, dict(meta))
     if isinstance(source, OptimizerState):
-        saved.elsewhere = source._elsewhere
+        saved.elsewhere, saved.owned = source._elsewhere, getattr(states, "meta", {})
     else:
         _rename(saved, {name for one in live.by_name.values() for name in one.names})
     return saved
@@ -154,6 +170,24 @@ def _other_order(live: "Optimizer", listed: list[list[Hashable]], pairs: list[Pa
     return None
 
 
+def _shuffled(saved: _Saved, pairs: list[Pair]) -> str | None:
+    """A file does not say which arrays have their parameter's shape. But where those under one key
+    have just the parameters' shapes, and in another order, the positions have changed.
+    """
+    shapes: dict[Hashable, list[tuple[Any, Any]]] = {}
+    for pair in (pair for pair in pairs if pair.by_position and pair.key not in saved.notes):
+        entry = saved.entries.get(pair.key)
+        for key, leaf in entry.items() if isinstance(entry, Mapping) else ():
+            if is_array(leaf):
+                shapes.setdefault(key, []).append((tuple(leaf.shape), pair.live.spec.shape))
+    for key, found in shapes.items():
+        theirs, ours = zip(*found, strict=True)
+        # State that is kept transposed may also have the shapes of other parameters.
+        if sorted(theirs) == sorted(ours) and any(sorted(a) != sorted(b) for a, b in found):
+            return f"is matched by position, but the shapes of its {key} are in another order"
+    return None
+
+
 @dataclass(frozen=True)
 class _Match:
     """The optimizer at `path`, and saved state that it can take at least in part."""
@@ -162,6 +196,23 @@ class _Match:
     live: "Optimizer"
     saved: _Saved
     path: Path
+    placer: Placer
+
+    @cached_property
+    def allocate(self) -> Allocate | None:
+        """For the arrays that belong to no parameter."""
+        live = self.live
+        if live.is_stock:
+            return None
+        rest = {key: value for key, value in live.state.items() if key != "state"}
+        return allocator(self.matcher, self.placer, self.saved.meta, rest, self.was_unsharded)
+
+    @cached_property
+    def was_unsharded(self) -> bool:
+        """Whether the parameters are DTensors, and were not when the state was saved."""
+        if not self.live.sharded or any("sharding" in note for note in self.saved.notes.values()):
+            return False
+        return not self.placer.had_dtensors
 
     def report_pairs(self, pairs: list[Pair]) -> bool:
         """Report what only one side has. Gives whether a parameter is in another group now."""
@@ -202,7 +253,7 @@ class _Match:
         steps: Steps = {name: Keep(entry) for name, entry in current.items()}
         for one, path, value in found:
             name, key, entry = one.name, path[-1], chosen[one.name]
-            parameter = _Parameter(matcher, live, one, saved.notes.get(key), path)
+            parameter = _Parameter(self, one, saved.notes.get(key), path)
             if not isinstance(value, Mapping):
                 matcher.other_type(None, value, path, "a dict")
             elif key in saved.elsewhere and name not in live.state._elsewhere:
@@ -210,7 +261,7 @@ class _Match:
                 matcher.misfit(path, why)
             elif misfit := refused.get(name) or parameter.misfit(entry):
                 matcher.report.misshapen[shown(path)] = misfit
-            elif not entry:
+            elif not (entry := parameter.for_this_rank(entry)):
                 steps.pop(name, None)
             elif one.holds or saved.meta.get("everywhere"):
                 old = current.get(name, ABSENT)
@@ -225,7 +276,9 @@ class _Match:
             for key, value in saved[i].items() if i < len(saved) else ():
                 if key not in ("params", "param_names"):
                     path = (*self.path, "param_groups", i, key)
-                    steps[key] = self.matcher.replace(old.get(key, ABSENT), value, path)
+                    steps[key] = self.matcher.replace(
+                        old.get(key, ABSENT), value, path, self.allocate
+                    )
             groups[i] = Node({}, steps)
         return Node([], groups)
 
@@ -236,33 +289,61 @@ class _Match:
         for key, old in state.items():
             if key in ("state", "param_groups") or key in self.saved.rest:
                 continue
-            if key != "other":
+            if key == "inner" and key not in self.live.contents.extra:
+                steps[key] = Keep(old)  # as in PyTorch, whose state dicts never have them
+                if matcher.selected(old, (*path, key)):
+                    matcher.warn(_NOT_SAVED, (*path, key))
+            elif key != "other":
                 steps[key] = matcher.missing(old, (*path, key))
             elif not matcher.selected(old, (*path, key)):
                 steps[key] = Keep(old)
         for key, value in self.saved.rest.items():
-            if key == "other" or key in state:
-                steps[key] = matcher.replace(state.get(key, ABSENT), value, (*path, key))
+            # A class's own `state_dict` may have keys that it adds only once it has stepped.
+            is_lazy = self.live.loader and self.live.contents.keys is not None and key != "inner"
+            if key == "other" or key in state or (is_lazy and self._is_same_class):
+                old = state.get(key, ABSENT)
+                steps[key] = matcher.replace(old, value, (*path, key), self.allocate)
             else:
                 matcher.extra(value, (*path, key))
         return steps
+
+    @property
+    def _is_same_class(self) -> bool:
+        """As far as is known: a file names none."""
+        return self.saved.meta.get("class") in (None, type(self.live.optimizer).__name__)
 
 
 @dataclass
 class _Parameter:
     """A live parameter and its saved state at `path`. Another library's file has no `note`."""
 
-    matcher: Matcher
-    live: "Optimizer"
+    match: _Match
     named: NamedParameter
     note: Mapping[str, Any] | None
     path: Path
+
+    def __post_init__(self) -> None:
+        self.matcher, self.live = self.match.matcher, self.match.live
+        self.statuses: dict[Hashable, str] = {}
+
+    def for_this_rank(self, entry: Entry) -> Entry:
+        """Without what this rank did not have, because another rank owns the parameter."""
+        live, owned = self.live, self.match.saved.owned
+        if not live.setup:
+            return entry
+        for key in entry:
+            self.statuses[key] = ownership.saved_status(owned, live.setup, self.note or {}, key)
+            if (*self.path, key) in self.matcher.selection:
+                live.restored[id(self.named.parameter), key] = self.statuses[key]
+        return {key: value for key, value in entry.items() if self.statuses[key] != "none"}
 
     def misfit(self, entry: Entry) -> str | None:
         """Why the saved state does not fit the parameter, if it does not."""
         wanted, note, shape_checked = self.named.spec, self.note or {}, False
         for key, leaf in walk(entry, lambda node: type(node) is ByRank or is_array(node)):
             if (*self.path, *key) not in self.matcher.selection:
+                continue
+            if PARTIAL in key:
                 continue
             role: str | None = leaf.policy if type(leaf) is ByRank else None
             if is_array(leaf):
@@ -282,18 +363,62 @@ class _Parameter:
 
     def allocate(self, source: Any, path: Path) -> Step | None:
         saved, key = as_source(source, path), path[len(self.path) :]
+        if PARTIAL in key:
+            return None
         role = self._role(key, saved.spec)
         dtype = self._dtype(saved) if role == "elementwise" else saved.spec.dtype
         spec, kind = Spec(saved.spec.shape, dtype), self._kind(key, saved)
-        target = self.live.make(self.named, key, spec, role, kind)
-        if target is None:
-            return None
         in_place = role == "elementwise" and self.named.name in self.live.state["state"]
+        target = self._unusual(source, key, spec, role) if kind == "torch" else None
+        if target is not None:
+            in_place = False
+        elif (target := self.live.make(self.named, key, spec, role, kind)) is None:
+            return None
         # Arrays that were one stay one. But a flat parameter has one `step` for all its members,
         # which an optimizer that counts for each of them would then raise many times a step.
         apart = role == "elementwise" or self._is_stock or key == STEP
         scope = id(self.live), path if apart else None
-        return fill_made(self.matcher, target, source, path, in_place, scope)
+        step = fill_made(self.matcher, target, source, path, in_place, scope)
+        return ownership.Zeroed(step) if self.statuses.get(key[0]) == "zeros" else step
+
+    def _unusual(self, source: Any, key: Path, spec: Spec, role: Role) -> Any:
+        """A new tensor, for state that does not lie as its parameter or a plain tensor does."""
+        live, placer, parameter = self.live, self.match.placer, self.named.parameter
+        is_moment = role == "elementwise"
+        if self.named.part or key == STEP or role == "local":
+            return None
+        if (is_moment or not live.sharded) and live.is_stock:
+            return None
+        if is_moment and lowbit.is_low_bit_optimizer(live.core):
+            return None
+        layout = {} if live.is_stock else placer.layout(source, self.note or {}, key)
+        with torch.inference_mode(False):
+            if is_dtensor_type(type(parameter)):
+                return self._beside_dtensor(as_source(source), key, spec, is_moment, layout)
+            return placer.plain(spec, layout, device_of(parameter)) if layout else None
+
+    def _beside_dtensor(
+        self, saved: Source, key: Path, spec: Spec, is_moment: bool, layout: Layout
+    ) -> Any:
+        placer, parameter = self.match.placer, self.named.parameter
+        sharding, is_file = saved_sharding(saved), self.note is None
+        if is_moment and (sharding or not (is_file and placer.had_dtensors)):
+            is_placed = layout.get("placed") or (is_file and is_placed_apart(sharding, parameter))
+            if not (is_placed or layout):
+                return None
+            return placer.dtensor(spec, layout, parameter, sharding if is_placed else None, True)
+        current = dict(walk(self.live.contents.entries.get(parameter, {}))).get(key)
+        if torch.is_tensor(current) and tuple(current.shape) == spec.shape and not sharding:
+            is_dtensor = is_dtensor_type(type(current))
+            if is_dtensor and not layout and local_tensor(current).is_contiguous():
+                return None  # like the one that the optimizer has
+        else:
+            # Statistics over rows or columns are DTensors, or the next step could not use them.
+            is_derived = self.match.was_unsharded and not placer.differs_by_rank
+            is_dtensor = bool(sharding) or (is_derived and is_factor(spec.shape, parameter))
+        if is_dtensor:
+            return placer.dtensor(spec, layout, parameter, sharding, True)
+        return placer.plain(spec, layout, device_of(parameter))
 
     @property
     def _is_stock(self) -> bool:
@@ -302,8 +427,9 @@ class _Parameter:
     def _role(self, key: Path, spec: Spec) -> Role:
         if role := self.note and self.note.get("roles", {}).get(text(key)):
             return role  # type: ignore[no-any-return]
-        # A moment of another shape is still one, so that it is reported.
-        is_moment = key in (MOMENTS if self._is_stock else COMMON_MOMENTS)
+        # A moment of another shape is still one, so that it is reported. Only in torch.optim does
+        # a name say that: NovoGrad's `exp_avg_sq` is 0-d, and GaLore's has a low rank.
+        is_moment = self._is_stock and key in MOMENTS
         fits = is_elementwise(key, spec.shape, self.named.spec.shape)
         return "elementwise" if is_moment or fits else "replicated"
 

@@ -1,11 +1,12 @@
 """Optimizers: their state by parameter name, read and put back without a step or a cast.
 
-`Optimizer.load_state_dict` is not used for the state, because it casts every tensor to its
-parameter's dtype and garbles strings.
+A class's own `state_dict` and `load_state_dict` run where it has them. `Optimizer`'s do not: that
+loader casts every tensor to its parameter's dtype, and garbles strings.
 """
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ from statetree.extend import (
     Step,
     dtype_name,
     identity,
-    in_place,
     is_array,
     local,
     require_kind,
@@ -33,8 +33,24 @@ from statetree.extend import (
     walk,
 )
 
-from . import lowbit
+from ..layouts import PARTIAL
+from . import lowbit, ownership, partials, placing
+from .contents import (
+    Contents,
+    from_attributes,
+    from_state_dict,
+    has_own,
+    inner_optimizers,
+    is_stock,
+    layers,
+    place_steps,
+    set_attributes,
+    staying_linked,
+    to_state_dict,
+    without_casts,
+)
 from .dtensors import device_of, is_dtensor_type, local_tensor
+from .holders import WholeOptimizer, offloaded_copies, refresh
 from .match_optimizer import match_optimizer
 from .parameters import NamedParameter, in_model_order, name_parameters, spec_of
 from .roles import STEP, Entry, Role, shard_rule
@@ -42,46 +58,49 @@ from .tensors import torch_dtype
 
 
 class Optimizer(SelfMatching):
-    """`extra` holds the keys that a subclass adds to its state dict."""
+    """An optimizer whose `contents` can be keyed by parameter name."""
 
     state: OptimizerState
+    has_owners = True  # whether only the optimizer's own code knows which ranks step a parameter
 
     @classmethod
     def open(cls, optimizer: TorchOptimizer, owners: Owners) -> Live:
         """By parameter name; or as an object, if its state is not where PyTorch keeps it."""
-        state = getattr(optimizer, "state", None)
-        inner = _inner(optimizer).values()
-        extra = {}
-        if type(optimizer).state_dict is not TorchOptimizer.state_dict:
-            own = optimizer.state_dict()
-            is_usual = isinstance(own, dict) and {"state", "param_groups"} <= own.keys()
-            if not is_usual or state is None or any(other.state is not state for other in inner):
-                return in_place(optimizer, own, optimizer.load_state_dict)
-            extra = {
-                key: value for key, value in own.items() if key not in ("state", "param_groups")
-            }
-        for other in () if extra else inner:
-            if _shares(other, optimizer):
-                return cls.open(other, owners)  # a wrapper that only passes calls on
-        return cls(optimizer, owners, extra)
+        saver = next((each for each in layers(optimizer) if has_own(each, "state_dict")), None)
+        if saver is None:
+            return cls(optimizer, owners, from_attributes(optimizer))
+        own, state = saver.state_dict(), getattr(optimizer, "state", None)
+        shows_all = all(inner.state is state for inner in inner_optimizers(saver).values())
+        if shows_all and (contents := from_state_dict(optimizer, own)):
+            return cls(optimizer, owners, contents)
+        return WholeOptimizer(saver, own)
 
     def __init__(
-        self, optimizer: TorchOptimizer, owners: Owners, extra: Mapping[str, Any] | None = None
+        self,
+        optimizer: TorchOptimizer,
+        owners: Owners,
+        contents: Contents,
+        param_groups: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        self.optimizer, self.extra = optimizer, dict(extra or {})
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        """`param_groups` are those of all ranks, if the optimizer has only this rank's."""
+        self.optimizer, self.layers = optimizer, layers(optimizer)
+        self.core = self.layers[-1]  # under any wrappers that only pass calls on
+        self.is_stock = all(map(is_stock, self.layers))
+        self.loader = next((o for o in self.layers if has_own(o, "load_state_dict")), None)
+        # A class's own loader may clear the tensors that it holds before it reads the saved ones.
+        self.fills_in_place = self.is_stock or not has_own(self.core, "load_state_dict")
+        param_groups = param_groups or optimizer.param_groups
+        self.parameters = parameters = [p for group in param_groups for p in group["params"]]
         if any(map(torch.nn.parameter.is_lazy, parameters)):
             raise TypeError(
                 f"This {type(optimizer).__name__} has parameters of a lazy module, which have no "
                 "shape yet. Run a forward pass first, or restore the model alone first."
             )
-        if lowbit.is_low_bit_optimizer(optimizer):
-            lowbit.read_tables(local_tensor(x) for _, x in walk(list(optimizer.state.values())))
+        self.sharded = [p for p in parameters if is_dtensor_type(type(p))]
+        self.contents = contents if self.is_stock else self._changed(contents, partials.take_apart)
+        if lowbit.is_low_bit_optimizer(self.core):
+            lowbit.read_tables(local_tensor(x) for _, x in walk(list(contents.entries.values())))
         self.named, prefixes = name_parameters(parameters, owners())
-        # The optimizer whose upgrades apply: the one that a wrapper shares its state with, if any.
-        self.core = next(
-            (o for o in _inner(optimizer).values() if _shares(o, optimizer)), optimizer
-        )
         models = [owner for _, owner in owners() if isinstance(owner, ModelState)]
         self.has_model = bool(models)
         self.by_name = {one.name: one for p in parameters for one in self.named[id(p)]}
@@ -92,22 +111,63 @@ class Optimizer(SelfMatching):
                 entries[name], notes[name] = entry, _note(one, entry)
         self.groups = [
             in_model_order((self.named[id(p)] for p in group["params"]), models)
-            for group in optimizer.param_groups
+            for group in param_groups
         ]
         groups = [
-            {key: value for key, value in group.items() if key != "param_names"}
-            | {"params": [one.name for one in members]}
-            for group, members in zip(optimizer.param_groups, self.groups, strict=True)
+            options | {"params": [one.name for one in members]}
+            for options, members in zip(self.contents.options, self.groups, strict=True)
         ]
-        parts = {"state": Group(entries, notes=notes), "param_groups": groups}
-        if other := _other_state(optimizer, self.named.keys()):
-            parts["other"] = other
+        rest: dict[Any, Any] = {"param_groups": groups}
+        if self.contents.other:
+            rest["other"] = self.contents.other
         # SAM and its like step through an optimizer whose state their own state dict leaves out.
-        if inner := {k: o for k, o in _inner(optimizer).items() if o.state is not optimizer.state}:
-            parts["inner"] = inner
-        meta = _describe(optimizer, self.named.keys(), owners()) | {"owners": prefixes}
-        self.state = OptimizerState(parts | self.extra, meta)
+        inner = (pair for each in self.layers for pair in inner_optimizers(each).items())
+        if hidden := {k: o for k, o in inner if getattr(o, "state", ()) is not optimizer.state}:
+            rest["inner"] = hidden
+        rest |= self.contents.extra
+        meta = _describe(optimizer if contents.extra else self.core, self.named.keys(), owners())
+        meta |= {"owners": prefixes} | ({"converted": True} if contents.is_converted else {})
+        self.setup: dict[str, Any] = {}
+        self.restored: dict[ownership.Key, str] = {}  # what `match` found of each entry's use here
+        self.copies = [] if self.is_stock else offloaded_copies(optimizer, parameters)
+        if not self.is_stock:
+            meta |= self._note_layouts(entries, notes, rest)
+            if self.has_owners and not self.sharded:
+                self.setup = ownership.setup_of(meta["class"], (g["params"] for g in groups))
+                self._note_statuses(notes)
+        self.state = OptimizerState({"state": Group(entries, self.setup, notes), **rest}, meta)
         self.state._elsewhere = frozenset(n for n, one in self.by_name.items() if not one.holds)
+
+    def _changed(self, contents: Contents, change: Any, *arguments: Any) -> Contents:
+        """`contents`, after `change(tree, *arguments)` of all its parts if it is over DTensors."""
+        if not self.sharded:
+            return contents
+        entries = {p: change(entry, *arguments) for p, entry in contents.entries.items()}
+        rest = change([contents.other, contents.options, contents.extra], *arguments)
+        return replace(contents, entries=entries, other=rest[0], options=rest[1], extra=rest[2])
+
+    def _note_layouts(
+        self, entries: Mapping[Any, Any], notes: Mapping[Any, dict[str, Any]], rest: Any
+    ) -> dict[str, Any]:
+        """Add to each parameter's note; and give the layouts in the `rest`, for the meta."""
+        found: list[tuple[Path, Any, torch.Tensor | None]] = [
+            (at, leaf, self.by_name[at[1]].parameter)
+            for at, leaf in placing.arrays({"state": entries})
+        ]
+        found += [(at, leaf, None) for at, leaf in placing.arrays(rest)]
+        # The notes of all ranks are joined, and the offsets of shards would differ between them.
+        layouts = placing.layouts_of(found, with_views=self.has_owners and not self.sharded)
+        by_name: dict[Hashable, dict[Path, placing.Layout]] = {}
+        for at in [at for at in layouts if at[0] == "state"]:
+            by_name.setdefault(at[1], {})[at[2:]] = layouts.pop(at)
+        for name, mine in by_name.items():
+            notes[name] |= placing.as_tables(mine)
+        return placing.as_tables(layouts)
+
+    def _note_statuses(self, notes: Mapping[Any, dict[str, Any]]) -> None:
+        statuses = ownership.statuses(self.core, self.contents.entries) if self.setup else {}
+        for (parameter, key), status in statuses.items():
+            notes[self.named[parameter][0].name].setdefault("held", {})[key] = status
 
     def match(self, matcher: Matcher, source: Any, path: Path) -> Step | None:
         return match_optimizer(matcher, self, source, path)
@@ -123,7 +183,7 @@ class Optimizer(SelfMatching):
 
     def entry(self, named: NamedParameter) -> dict[Any, Any]:
         """The state of one named parameter, in terms of its global shape."""
-        entry = self.optimizer.state.get(named.parameter, {})
+        entry = self.contents.entries.get(named.parameter, {})
         if not isinstance(entry, Mapping):
             raise TypeError(
                 f"{type(self.optimizer).__name__} keeps a {type(entry).__name__} as the state of "
@@ -141,7 +201,7 @@ class Optimizer(SelfMatching):
         `kind` is that of the array when it was saved. The live entry may be handed out.
         """
         parameter = named.parameter
-        current: Any = len(key) == 1 and (self.optimizer.state.get(parameter) or {}).get(key[0])
+        current: Any = len(key) == 1 and self.contents.entries.get(parameter, {}).get(key[0])
         if kind != "torch" and not torch.is_tensor(current):
             return None
         with torch.inference_mode(False):  # or the next step could not change it
@@ -153,20 +213,30 @@ class Optimizer(SelfMatching):
             return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device)
 
     def _moment(self, parameter: torch.Tensor, key: Path, spec: Spec, current: Any) -> Any:
-        if not lowbit.is_low_bit_optimizer(self.optimizer):
+        current = current if self.fills_in_place else None
+        if not lowbit.is_low_bit_optimizer(self.core):
             return current if _is_reusable(current, parameter, spec) else _moment(parameter, spec)
         if torch.is_tensor(current):
             return current
-        return lowbit.new_moment(self.optimizer, _with_data(parameter), key[0])
+        return lowbit.new_moment(self.core, _with_data(parameter), key[0])
 
     def put(self, state: OptimizerState) -> TorchOptimizer:
-        optimizer, entries = self.optimizer, self.by_parameter(state["state"])
-        self._set(state, entries)
-        if self.extra or type(optimizer).load_state_dict is not TorchOptimizer.load_state_dict:
-            # A subclass's own loading code sees the saved state; then what that cast is set anew.
-            extra = {key: state[key] for key in self.extra}
-            optimizer.load_state_dict(optimizer.state_dict() | extra)
-            self._set(state, entries)
+        optimizer, contents = self.optimizer, self._contents_of(state)
+        # A class whose state dict has narrower floats than it keeps may rely on PyTorch's cast.
+        may_be_converted = self.contents.keys is not None and "class" not in state.meta
+        widen = bool(state.meta.get("converted") or may_be_converted)
+        if loader := self.loader or (self.core if widen else None):
+            with staying_linked(optimizer), without_casts(optimizer, widen):
+                loader.load_state_dict(to_state_dict(optimizer, contents))
+        else:
+            set_attributes(self.core, contents)
+        place_steps(self.core)
+        if self.setup:
+            saver = next((each for each in self.layers if has_own(each, "state_dict")), None)
+            now = from_state_dict(optimizer, saver.state_dict()) if saver else None
+            ownership.remember(
+                self.core, (now or from_attributes(optimizer)).entries, self.restored
+            )
         unnamed = (one.parameter for name, one in self.by_name.items() if type(name) is int)
         if self.has_model and any(local_tensor(parameter).is_meta for parameter in unnamed):
             warnings.warn(
@@ -177,21 +247,22 @@ class Optimizer(SelfMatching):
             )
         return optimizer
 
-    def _set(self, state: OptimizerState, entries: Mapping[Any, dict[Any, Any]]) -> None:
-        optimizer = self.optimizer
-        groups, live = optimizer.param_groups, optimizer.state
-        other_class = state.meta.get("class") != type(optimizer).__name__
-        for group, saved in zip(groups, state["param_groups"], strict=True):
-            options = {key: value for key, value in saved.items() if key != "params"}
-            if "lr" in group and (other_class or lowbit.is_low_bit_optimizer(optimizer)):
-                options["lr"] = _as_type_of(group["lr"], options["lr"])
-            group.update(options)
-        live.clear()
-        live.update({key: dict(entry) for key, entry in entries.items()})
-        live.update(state.get("other", {}))
-        # The optimizer's own upgrades, such as an old int `step`, live in __setstate__.
-        self.core.__setstate__({"state": live, "param_groups": groups})
-        _place_steps(optimizer)
+    def _contents_of(self, state: OptimizerState) -> Contents:
+        options = [dict(saved) for saved in state["param_groups"]]
+        other_class = state.meta.get("class") != self.state.meta["class"]
+        if other_class or lowbit.is_low_bit_optimizer(self.core):
+            for built, saved in zip(self.contents.options, options, strict=True):
+                if "lr" in built:
+                    saved["lr"] = _as_type_of(built["lr"], saved["lr"])
+        known = "state", "param_groups", "other", "inner"
+        extra = {k: v for k, v in state.items() if k not in known or k in self.contents.extra}
+        other = {} if "other" in extra else dict(state.get("other", {}))
+        entries = self.by_parameter(state["state"])
+        contents = Contents(entries, other, options, extra, self.contents.keys)
+        return contents if self.is_stock else self._changed(contents, partials.join, self.sharded)
+
+    def after_restore(self) -> None:
+        refresh(self.copies)
 
 
 def _describe(
@@ -201,7 +272,7 @@ def _describe(
     kind = type(optimizer)
     options = set(map(str, getattr(optimizer, "defaults", ()))) - {"differentiable"}
     meta: dict[str, Any] = {"class": kind.__name__, "options": sorted(options)}
-    if kind.__module__.startswith("torch.optim."):
+    if is_stock(optimizer):
         meta["algorithm"] = "Adam" if kind is torch.optim.AdamW else kind.__name__
     if isinstance(optimizer, torch.optim.LBFGS):
         meta["ordered"] = True
@@ -212,34 +283,12 @@ def _describe(
     return meta
 
 
-def _other_state(optimizer: TorchOptimizer, ours: Set[int]) -> dict[Any, Any]:
-    """The state under keys that are not parameters."""
-    other: dict[Any, Any] = {}
-    for key, value in optimizer.state.items():
-        if not torch.is_tensor(key):
-            other[key] = value
-        elif id(key) not in ours and value:
-            name = type(optimizer).__name__
-            raise ValueError(f"{name} has state for a tensor that is in none of its groups.")
-    return other
-
-
-def _place_steps(optimizer: TorchOptimizer) -> None:
-    """Fused and capturable steps count on the device. Those options are the saved ones by now."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
-            entry = optimizer.state.get(parameter) or {}
-            if torch.is_tensor(entry.get("step")):
-                device = device_of(parameter)
-                entry["step"] = entry["step"].to(device, non_blocking=device.type != "cpu")
-
-
 def _note(named: NamedParameter, entry: Entry) -> dict[str, Any]:
     """What a restore must know of a parameter, and the role of each array of its state."""
     spec = named.spec
     note: dict[str, Any] = {"shape": list(spec.shape), "dtype": dtype_name(spec.dtype), "roles": {}}
     for key, leaf in walk(entry, is_array):
-        if not is_array(leaf):
+        if not is_array(leaf) or PARTIAL in key:
             continue
         shape = tuple(leaf.shape)
         # Whether it is an ordinary array beside a sharded parameter.
@@ -291,11 +340,3 @@ def _as_type_of(built: Any, saved: Any) -> Any:
     if torch.is_tensor(built) == torch.is_tensor(saved):
         return saved
     return torch.full_like(built, saved) if torch.is_tensor(built) else float(saved)
-
-
-def _inner(optimizer: TorchOptimizer) -> dict[str, TorchOptimizer]:
-    return {k: value for k, value in vars(optimizer).items() if isinstance(value, TorchOptimizer)}
-
-
-def _shares(inner: TorchOptimizer, outer: TorchOptimizer) -> bool:
-    return inner.state is getattr(outer, "state", None) and inner.param_groups is outer.param_groups

@@ -15,11 +15,9 @@ Entry = Mapping[Any, Any]  # the state of one parameter
 STEP = ("step",)
 # torch.optim's scalars, which the shape of a 0-d parameter cannot tell from its moments.
 SCALARS: set[Path] = {STEP, ("mu_product",), ("eta",), ("mu",)}
-# In torch.optim these always have their parameter's shape, and the first three in any optimizer.
-COMMON_MOMENTS: set[Path] = {("exp_avg",), ("exp_avg_sq",), ("sum",)}
-MOMENTS = COMMON_MOMENTS | {
-    (key,) for key in "max_exp_avg_sq exp_inf momentum_buffer square_avg acc_delta ax".split()
-}
+# In torch.optim these always have their parameter's shape. Elsewhere a name says nothing.
+_MOMENTS = "exp_avg exp_avg_sq max_exp_avg_sq exp_inf momentum_buffer square_avg acc_delta ax sum"
+MOMENTS: set[Path] = {(key,) for key in _MOMENTS.split()}
 
 
 def is_elementwise(key: Path, shape: Sequence[int], parameter_shape: Sequence[int]) -> bool:

@@ -4,16 +4,19 @@ Both list every parameter in their own groups, and keep the state in an inner op
 rank's share. The checkpoint is that of the inner optimizer's class over all parameters.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer as TorchOptimizer
 
 from statetree.extend import OptimizerState, Owners
 
+from .contents import from_attributes, from_state_dict, has_own, options_of
 from .optimizers import Optimizer
 from .parameters import NamedParameter
 
 _CLASSES = {("torch", "ZeroRedundancyOptimizer"), ("fairscale", "OSS")}
+_MEMBERS = "params", "param_names"
 
 
 def is_zero(obj: object) -> bool:
@@ -23,6 +26,8 @@ def is_zero(obj: object) -> bool:
 
 
 class Zero(Optimizer):
+    has_owners = False
+
     def __init__(self, zero: Any, owners: Owners) -> None:
         inner = getattr(zero, "optim", None)
         if not isinstance(inner, TorchOptimizer):
@@ -32,9 +37,10 @@ class Zero(Optimizer):
             )
         self.zero = zero
         self.mine = {id(p) for group in inner.param_groups for p in group["params"]}
-        whole = object.__new__(type(inner))
-        vars(whole).update(vars(inner), param_groups=zero.param_groups)
-        super().__init__(whole, owners)
+        own = from_state_dict(inner, inner.state_dict()) if has_own(inner, "state_dict") else None
+        options = list(map(options_of, zero.param_groups))
+        contents = replace(own or from_attributes(inner), options=options)
+        super().__init__(inner, owners, contents, zero.param_groups)
 
     def holds(self, named: NamedParameter) -> bool:
         return id(named.parameter) in self.mine
@@ -42,5 +48,5 @@ class Zero(Optimizer):
     def put(self, state: OptimizerState) -> TorchOptimizer:
         super().put(state)
         for ours, inner in zip(self.zero.param_groups, self.zero.optim.param_groups, strict=True):
-            inner.update({key: value for key, value in ours.items() if key != "params"})
+            ours.update({key: value for key, value in inner.items() if key not in _MEMBERS})
         return self.zero  # type: ignore[no-any-return]

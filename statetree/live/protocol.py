@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..tree.paths import Path
-from ..tree.states import ModelState, State
+from ..tree.states import ModelState, ObjectState, State
 
 if TYPE_CHECKING:
-    from ..restoring.match import Matcher
+    from ..restoring.match import Allocate, Matcher
     from ..restoring.steps import Step
 
 
@@ -28,6 +28,13 @@ class Live:
     def misfit(self, saved: Mapping[Any, Any]) -> str | None:
         """Why an object whose state is replaced whole cannot take `saved`, if it cannot."""
         return None
+
+    def allocator(self, matcher: "Matcher", saved: ObjectState, path: Path) -> "Allocate | None":
+        """What makes the arrays of such an object's `saved` state, if not any will do."""
+        return None
+
+    def after_restore(self) -> None:
+        """Called once the whole tree is restored, whether this object took any state or not."""
 
 
 class LiveModel(Live):

@@ -80,6 +80,7 @@ class Matcher:
         self.rank, self.positions, self.pure = rank, positions, pure
         self.report, self.fills = Report(), Fills()
         self.models: list[PutModel] = []
+        self.objects: list[Live] = []
         self.maybe_meta: list[tuple[Path, Any]] = []
         self.lacking: list[tuple[Hashable, Path]] = []  # arrays that only a tie can still fill
         self.suppliers = Suppliers()
@@ -110,6 +111,7 @@ class Matcher:
             self.maybe_meta,
             self._warnings,
             self._classes,
+            self.objects,
         )
 
     def match(self, target: Any, source: Any, path: Path) -> Step:

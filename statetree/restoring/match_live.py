@@ -24,6 +24,8 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
     """`target` is a live object that was opened as `live`, or a captured model."""
     if isinstance(live, LiveModel) and not matcher.pure:
         matcher.maybe_meta.append((path, live))
+    if live is not None and not matcher.pure:
+        matcher.objects.append(live)
     if source is ABSENT:
         return matcher.missing(target, path)
     if live is not None and isinstance(live.state, ObjectState):
@@ -164,7 +166,8 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
             state, ObjectState(source, meta | {"type": state.meta["type"]}), path
         )
     before = len(matcher.report.misshapen)
-    step = matcher.replace(state, ObjectState(source, meta), path)
+    allocate = live.allocator(matcher, source, path)
+    step = matcher.replace(state, ObjectState(source, meta), path, allocate)
     if len(matcher.report.misshapen) > before:
         return Keep(target)  # half of an object's state would be worse than none
     return step if matcher.pure else PutObject(path, live, step)

@@ -78,6 +78,7 @@ class RestorePlan:
     maybe_meta: list[tuple[Path, Any]]  # the models and arrays that may be left without data
     warnings: Warnings
     classes: dict[str, type[Any]]  # the dataclasses and namedtuples to rebuild
+    objects: list[Live]  # all the live ones of the tree
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,10 @@ class Done:
 
 def put_back(plan: RestorePlan, arrays: dict[Fill, Any]) -> Any:
     """Give objects their state and containers their values; return the restored tree."""
-    return plan.root.run(Done(plan, arrays))
+    tree = plan.root.run(Done(plan, arrays))
+    for live in plan.objects:
+        live.after_restore()
+    return tree
 
 
 def still_on_meta(plan: RestorePlan) -> Iterator[Path]:

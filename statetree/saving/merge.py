@@ -17,6 +17,7 @@ from ..sharding.ranks import ADVICE, Policy, members, rank_text
 from ..tree.codec import fill_in
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, decode_value, dumps
+from .owners import Dropped, settle_owners
 from .placement import Placer
 from .variants import Variant, all_ranks, branches, grouped, items, same, tag, with_items
 
@@ -30,10 +31,12 @@ class _Place(NamedTuple):
     folders: tuple[str, ...] = ()
     policy: Policy = "small"  # of plain values here
     united: int = 1  # for how many more levels keys are united, whatever they hold
+    dropped: Dropped | None = None  # in an optimizer's "state": the ranks whose copies do not count
 
     def children(self, keys: Iterable[Hashable], folders: Iterable[str]) -> list["_Place"]:
+        policy, united = self.policy, self.united - 1
         return [
-            _Place((*self.path, key), (*self.folders, folder), self.policy, self.united - 1)
+            _Place((*self.path, key), (*self.folders, folder), policy, united, self.dropped)
             for key, folder in zip(keys, folders, strict=True)
         ]
 
@@ -86,6 +89,8 @@ class _Merger:
             and "param_groups" in place.path[-3:-2]
         ):
             variants = _all_parameters(variants)
+        if place.dropped and place.united == 0 and (gone := place.dropped.get(place.path[-2:])):
+            variants = [v._replace(ranks=v.ranks & ~gone) for v in variants if v.ranks & ~gone]
         first, sort = variants[0].doc, tag(variants[0].doc)
         if len(variants) == 1 and sort in _CONTAINERS and _is_plain(first):
             return variants[0].whole
@@ -132,6 +137,9 @@ class _Merger:
         elif sort in _UNITED and place.policy != "object":
             place = place._replace(united=_UNITED[sort])
         head, below = _united(variants)
+        if place.united == 2 and place.path[-1:] == ("state",):
+            head, dropped = settle_owners(variants, head)
+            place = place._replace(dropped=dropped)
         docs = _distinct(variants)
         if place.united < 1 and any(len(doc["keys"]) != len(below) for doc in docs):
             is_one_value = place.policy == "object" or all(map(_is_plain, docs))

@@ -38,6 +38,8 @@ def _build(kind, model, **options):
     name, takes = kind.__name__, inspect.signature(kind).parameters
     options = {key: value for key, value in _OFTEN.items() if key in takes} | options
     parameters = list(model.parameters())
+    if "foreach" in takes and hasattr(parameters[0], "placements"):
+        options["foreach"] = False  # DTensor lacks many of those operators
     matrices, others = ([p for p in parameters if (p.ndim == 2) == is_2d] for is_2d in (1, 0))
     if name in _MUONS:
         parameters = [
@@ -59,7 +61,8 @@ def _build(kind, model, **options):
         options["rho_scheduler"] = type("Constant", (), {"step": lambda _: 0.05})()
         options["params"] = base.param_groups
     for inner in {"optimizer", "base"} & takes.keys():
-        options[inner] = torch.optim.AdamW(parameters, 0.01)
+        is_base = inner == "base"  # schedulefree's wrappers write to its state before it does
+        options[inner] = (torch.optim.SGD if is_base else torch.optim.AdamW)(parameters, 0.01)
     return kind(**options)
 
 
@@ -115,8 +118,6 @@ def train(state, steps):
             optimizer.step(closure)
         else:
             closure()
-            if name == "SGDSaI" and not step:
-                optimizer.warmup_step()
             optimizer.step()
     if hasattr(optimizer, "eval"):
         optimizer.eval()

@@ -14,6 +14,7 @@ from statetree.extend import (
     CorruptError,
     LazyArray,
     Shape,
+    Sharding,
     Source,
     Spec,
     as_boxes,
@@ -108,6 +109,8 @@ class Strided(Foreign):
 
 class Pieces(Foreign):
     """An array of which each box is an array of its own. `saver` is `(rank, world size)`."""
+
+    placed: Sharding | None = None  # if it was a DTensor, on a mesh of that one's shape
 
     def __init__(
         self,

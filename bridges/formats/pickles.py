@@ -11,12 +11,13 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from typing import IO, Any
 
 import numpy as np
 
 from statetree.extend import MAX_DEPTH, InlineArray, Opaque, Spec, TorchValue, as_dtype, versioned
+from statetree.extend import EnumValue, ObjectState
 
 STORAGE = "storage"  # the name of the records of persistent ids
 
@@ -104,6 +105,7 @@ class Reader:
     def __init__(self, allowed: Mapping[str, Callable[[Any, Record], Any]]) -> None:
         self._allowed = {**_VALUES, **allowed}
         self._above: set[int] = set()
+        self._objects: dict[int, ObjectState] = {}
         self._nodes = 0
 
     def __call__(self, node: Any) -> Any:
@@ -132,14 +134,30 @@ class Reader:
         if build := self._allowed.get(node.name):
             return build(self, node)
         is_indirect = node.name == "copyreg._reconstructor"
-        return Opaque(name_of(node.args[0]) if is_indirect else node.name)
+        name = name_of(node.args[0]) if is_indirect else node.name
+        return Opaque(name).opened_by(partial(self._contents, name, node))
+
+    def _contents(self, name: str, record: Record) -> Any:
+        """An enum is pickled as a call with its value, and a plain object as its attributes."""
+        module, _, last = name.rpartition(".")
+        if record.state is None and [type(arg) for arg in record.args] in ([int], [str]):
+            return EnumValue(module, last, None, record.args[0])
+        parts = record.state if type(record.state) is tuple else (record.state,)
+        if record.args or record.added or not all(type(x) in (dict, type(None)) for x in parts):
+            return None
+        if id(record) not in self._objects:
+            meta = {"class": last, "module": module, "qualname": last, "shared": f"{id(record):x}"}
+            self._objects[id(record)] = ObjectState(self(record.fields), meta)
+        return self._objects[id(record)]
 
 
 def _constant(name: str) -> Any:
     module, _, last = name.rpartition(".")
     if module == "torch" and last.startswith(("float", "bfloat", "int", "uint", "bool", "complex")):
         return TorchValue("dtype", last).resolve()
-    return Opaque(name)
+    # Python 3.11 may pickle the member of an enum as an attribute of its class.
+    package, _, enum = module.rpartition(".")
+    return Opaque(name).opened_by(partial(EnumValue, package, enum, last, last))
 
 
 def _called(kind: Callable[..., Any]) -> Callable[[Reader, Record], Any]:

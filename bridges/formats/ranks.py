@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from statetree.extend import (
     Opaque,
     Path,
     Source,
+    State,
     StateTreeError,
     children,
     cover_fault,
@@ -66,6 +68,8 @@ class _Joiner:
                 path and isinstance(path[-1], str) and path[-1].rpartition(".")[2] == FLAT_PARAM
             )
             return Unnamed("flat parameter", [whole], len(nodes)) if is_flat else whole
+        if len(present) > 1 and all(type(node) is Opaque for node in present):
+            return Opaque(first.name, first.why).opened_by(partial(self._contents, nodes, path))
         levels = [{} if node is _ABSENT else children(node) for node in nodes]
         is_dict = all(isinstance(node, Mapping) for node in present)
         if None in levels or not (is_dict or _are_alike_lists(present)):
@@ -80,6 +84,9 @@ class _Joiner:
                 below[key] = self.join(values, (*path, key))
         return _lazy(first, below)
 
+    def _contents(self, nodes: Sequence[Any], path: Path) -> Any:
+        return self.join([node if node is _ABSENT else node.contents for node in nodes], path)
+
     def _whole(self, parts: list[Pieces], path: Path) -> Pieces:
         spec = parts[0].spec
         if other := next((part.spec for part in parts if part.spec != spec), None):
@@ -88,6 +95,7 @@ class _Joiner:
                 f"and {other} in another."
             )
         whole = Pieces(spec, [piece for part in reversed(parts) for piece in part.pieces.items()])
+        whole.placed = parts[0].placed
         if spec.size and (fault := cover_fault(spec.shape, list(whole.pieces))):
             raise CorruptError(
                 f"The shards of {shown(path)} in {self._where} {fault}.{self._advice}",
@@ -151,7 +159,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _lazy(node: Any, below: dict[Any, Any]) -> Any:
     """A dict that holds arrays is a read-only `Group`, as in a checkpoint of our own."""
-    if isinstance(node, Group) or not isinstance(node, dict) or not _holds(below):
+    if isinstance(node, State) or not isinstance(node, dict) or not _holds(below):
         return rebuild(node, below)
     meta: dict[str, Any] = {}
     if type(node) in (OrderedDict, Counter, defaultdict):

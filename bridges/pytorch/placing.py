@@ -15,6 +15,7 @@ import torch
 from statetree.extend import (
     ByRank,
     NamedSharding,
+    Opaque,
     Path,
     PerRank,
     Shape,
@@ -53,6 +54,8 @@ def arrays(tree: Any, path: Path = (), seen: tuple[int, ...] = ()) -> Iterator[t
         elif isinstance(leaf, ByRank | PerRank):
             for value in (children(leaf) or {}).values():
                 yield from arrays(value, at, seen)
+        elif type(leaf) is Opaque and id(leaf.contents) not in seen:
+            yield from arrays(leaf.contents, at, (*seen, id(leaf.contents)))
         elif id(leaf) not in seen and is_plain_object(leaf):
             yield from arrays(attributes(leaf), at, (*seen, id(leaf)))
 

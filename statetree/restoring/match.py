@@ -37,7 +37,7 @@ from ..tree.states import Group, ModelState, ObjectState, OptimizerState, State
 from ..tree.values import Unstorable, encode_value
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
-from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object
+from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object, unpickled
 from .match_ranks import match_per_rank, own_value, replace_by_rank
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report
@@ -185,6 +185,8 @@ class Matcher:
         `old` lends its devices, shardings and classes, and stays wherever a path is not selected.
         """
         source = unwrap(source)
+        if type(source) is Opaque:
+            source = unpickled(self, old, source)
         live = None if old is ABSENT else self.open_live(old)
         # A live object is filled, unless it is of a leaf type: that is a value like any other.
         if isinstance(old, PerRank) or (live is not None and "type" not in live.state.meta):

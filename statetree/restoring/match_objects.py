@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import is_dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from ..live.objects import is_plain_object
 from ..live.registry import maker
-from ..tree.classes import attributes, undefined_members
+from ..tree.classes import EnumValue, as_member_of, attributes, undefined_members
 from ..tree.configs import config_of, field_classes
+from ..tree.opaque import Opaque
 from ..tree.paths import Path
 from ..tree.states import ObjectState
 from .steps import ABSENT, Keep, MakeObject, NewObject, Step
@@ -48,6 +50,22 @@ def replace_object(
     if kind is None:
         return MakeObject(make, state)  # type: ignore[arg-type]
     return NewObject(kind, state, source.meta.get("shared"))
+
+
+def unpickled(matcher: "Matcher", old: Any, source: Opaque) -> Any:
+    """The contents of a pickled enum or plain object, if the tree has its class; else `source`."""
+    if not matcher.suppliers.stack and not isinstance(old, Enum):
+        return source
+    contents = source.contents
+    if isinstance(contents, EnumValue):
+        member = as_member_of(type(old), contents)
+        member = member if isinstance(member, Enum) else contents.resolve()
+        return member if isinstance(member, Enum) else source
+    if not isinstance(contents, ObjectState):
+        return source
+    name, module, qualname = (contents.meta[key] for key in ("class", "module", "qualname"))
+    is_alike = type(old).__name__ == name and is_plain_object(old)
+    return contents if is_alike or matcher.suppliers.find(name, module, qualname) else source
 
 
 def members_fit(matcher: "Matcher", values: Iterable[Any], path: Path) -> bool:

@@ -1,6 +1,8 @@
 """The leaf that stands for what another library's file holds and statetree does not read."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NoReturn, Self
 
 from ..errors import StateTreeError
 
@@ -12,6 +14,21 @@ class Opaque:
 
     def __init__(self, name: str, why: str = "it is not on the allow-list for pickles") -> None:
         self.name, self.why = name, why
+
+    def opened_by(self, read: Callable[[], Any]) -> Self:
+        self._read = read
+        return self
+
+    @cached_property
+    def contents(self) -> Any:
+        """Of a pickled object or enum, what a checkpoint of our own would hold; else None.
+
+        It serves only a tree that has the class.
+        """
+        return self._read() if "_read" in vars(self) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_read"}
 
     def __str__(self) -> str:
         return f"an opaque {self.name} ({self.why})"

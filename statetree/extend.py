@@ -8,7 +8,7 @@ from .arrays.checksums import checksums, compared_data
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, Job, run_jobs
 from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
-from .arrays.lazy import InlineArray, LazyArray
+from .arrays.lazy import InlineArray, LazyArray, lazily
 from .arrays.local import (
     LocalArray,
     as_local,
@@ -53,6 +53,7 @@ from .tree.nodes import (
     MAX_DEPTH,
     Root,
     children,
+    fold,
     is_keyed,
     is_stateful,
     rebuild,

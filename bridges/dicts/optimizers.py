@@ -23,6 +23,7 @@ from statetree.extend import (
 )
 
 from ..pytorch import flat_optimizers
+from ..pytorch.contents import is_stock, layers
 from ..pytorch.flat import FlatSlice, span
 from ..pytorch.parameters import NamedParameter, pair_parameters
 from ..pytorch.roles import MOMENTS, Entry, elementwise_keys
@@ -135,9 +136,9 @@ def pairings(
         found = {"whole": _pair_by_name(wrapped, sd, {key: key for key in listed})}
     else:
         found = _pair_by_position(wrapped, sd, keys, optimizer)
-    wanted = MOMENTS.union(*(r.elementwise() for r in found.values() if "local" in found))
+    wanted = _moments(sd, optimizer)
     if "local" in found:
-        wanted |= _ragged(found["local"])
+        wanted = MOMENTS.union(_ragged(found["local"]), *(r.elementwise() for r in found.values()))
     misfits = {kind: paired.misshapen(wanted) for kind, paired in found.items()}
     if fitting := {kind: found[kind] for kind in found if not misfits[kind]}:
         return fitting
@@ -145,6 +146,14 @@ def pairings(
         _refuse_other_world_size(found["local"], wanted)
     head = f"This optimizer dict does not fit the {wrapped.class_name} that came with it."
     raise mismatch(head, [], [], min(misfits.values(), key=len))
+
+
+def _moments(sd: Mapping[str, Any], optimizer: Optimizer | None) -> set[Path]:
+    """The keys that must have their parameter's shape, which is known only of torch.optim."""
+    if optimizer is not None:
+        return MOMENTS if is_stock(layers(optimizer)[-1]) else set()
+    is_of_torch = all("differentiable" in group for group in sd["param_groups"])  # its own option
+    return MOMENTS if is_of_torch else set()
 
 
 def _pair_by_name(
@@ -262,7 +271,7 @@ def pair_state(
     extra = [name for name in {**group_of, **state["state"]} if name not in found]
     extra += [f"param_groups/{i}" for i in range(len(groups), len(listed))]
     missing += [f"param_groups/{i}" for i in range(len(listed), len(groups))]
-    misshapen = PairedDict(state, found).misshapen(MOMENTS)
+    misshapen = PairedDict(state, found).misshapen(_moments(state, optimizer))
     if missing or extra or misshapen:
         head = (
             f"This optimizer state does not fit the parameter groups of this {wrapped.class_name}."

@@ -4,11 +4,23 @@ from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any
 
-from statetree.extend import Box, CodedPiece, Coding, DType, Mesh, Shape, Spec, as_dtype, dtype_name
+from statetree.extend import (
+    Box,
+    CodedPiece,
+    Coding,
+    Damaged,
+    DType,
+    Mesh,
+    Shape,
+    Spec,
+    as_dtype,
+    dtype_name,
+)
 
-from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding
+from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding, partial_dtensor
 from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided
-from .pickles import STORAGE, Call, Reader, Record, Unreadable, name_of
+from .pickles import STORAGE, Reader, Record, Unreadable, name_of
+from .pickling import Call
 
 _STORAGES = {
     "bool": "torch.BoolStorage",
@@ -32,8 +44,8 @@ _REBUILD = "torch._utils._rebuild_"
 class TensorReader(Reader):
     """Reads one file's pickle. `storage` finds the bytes that the pickle knows by a key."""
 
-    def __init__(self, storage: Callable[[str], Storage]) -> None:
-        super().__init__(_TENSORS)
+    def __init__(self, where: object, storage: Callable[[str], Storage | None]) -> None:
+        super().__init__(where, _TENSORS)
         self.storage = storage
         self.views: dict[Hashable, Strided] = {}  # equal views are one leaf, so that ties stay
 
@@ -83,7 +95,11 @@ def _tensor(read: TensorReader, record: Record) -> Strided:
     offset += view[0][1] if view and view[0] else 0
     flags = frozenset(flag for flag, on in dict(*rest[2:3]).items() if on)
     spec, strides = Spec(shape_of(size), dtype), shape_of(strides)
-    tensor = Strided(spec, read.storage(key), offset, strides, flags)
+    if (storage := read.storage(key)) is None:
+        raise Damaged("the bytes of a tensor are missing")
+    if not (spec.shape or storage.size):  # before torch 0.4, an empty tensor had no axes
+        spec, strides = Spec((0,), dtype), (1,)
+    tensor = Strided(spec, storage, offset, strides, flags)
     return read.views.setdefault((key, spec, offset, strides, flags), tensor)
 
 
@@ -117,12 +133,17 @@ def _sharded(read: TensorReader, shards: list[Record], whole: Record, group: Rec
     return Pieces(spec, pieces, (group.fields["global_rank"], group.fields["global_world_size"]))
 
 
-def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
+def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Any:
     layout = fields["_spec"].fields
     saved = layout["mesh"].fields
     sizes, place = _mesh_shape(saved), saved["_coordinate_on_dim"]
     if place is None:  # this rank is not on the mesh
         return Pieces(spec, [])
+    placements = [(name_of(each).rpartition(".")[2], each.fields) for each in layout["placements"]]
+    if any(name.endswith("Partial") for name, _ in placements):
+        local = read.array(fields["_local_tensor"])
+        if stored := partial_dtensor(local, spec.shape, sizes, placements):
+            return stored
     axes = tuple(map(str, range(len(sizes))))
     mesh = Mesh.from_json({"axes": axes, "shape": sizes, "first": 0, "strides": c_strides(sizes)})
     sharding = named_sharding(mesh, list(map(_split, layout["placements"])), len(spec.shape))
@@ -133,7 +154,9 @@ def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
     saver = saved.get("_rank")
     if saver is None and "_layout" not in saved:  # the tensor of ranks says who stands at `place`
         saver = int(read.array(saved["mesh"])[tuple(place)])
-    return Pieces(spec, [piece], None if saver is None else (saver, prod(sizes)))
+    pieces = Pieces(spec, [piece], None if saver is None else (saver, prod(sizes)))
+    pieces.placed = sharding
+    return pieces
 
 
 def _split(placement: Record) -> Split:
@@ -175,6 +198,7 @@ _TENSORS: dict[str, Callable[[Any, Record], Any]] = {
     f"{_REBUILD}tensor_v3": _tensor,
     f"{_REBUILD}parameter": lambda read, record: read(record.args[0]),
     f"{_REBUILD}parameter_with_state": lambda read, record: read(record.args[0]),
+    "torch.nn.parameter.Parameter": lambda read, record: read((record.args or record.state)[0]),
     f"{_REBUILD}device_tensor_from_cpu_tensor": lambda read, record: read(record.args[0]),
     f"{_REBUILD}meta_tensor_no_storage": _refused("tensor", "it was saved from the meta device"),
     f"{_REBUILD}sparse_tensor": _refused("tensor", "it is sparse"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -132,8 +133,8 @@ def _by_key(keys: Sequence[Sequence[Any]], groups: Sequence[Any]) -> dict[Any, t
 
 
 def to_state_dict(optimizer: TorchOptimizer, contents: Contents) -> dict[Any, Any]:
-    groups, count = optimizer.param_groups, iter(range(1 << 62))
-    keys = contents.keys or [[next(count) for _ in group["params"]] for group in groups]
+    groups, positions = optimizer.param_groups, count()
+    keys = contents.keys or [[next(positions) for _ in group["params"]] for group in groups]
     held = _by_key(keys, groups).items()
     state = {key: contents.entries[p] for key, p in held if p in contents.entries}
     listed = [

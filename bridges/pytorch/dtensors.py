@@ -86,7 +86,7 @@ def placement_named(name: str, argument: Any) -> Any:
     from torch.distributed.tensor._ops._math_ops import _NormPartial
 
     if name == "_NormPartial":
-        return _NormPartial(norm_type=argument)
+        return _NormPartial(norm_type=argument or 2)  # pickling drops it, and PyTorch then takes 2
     return (
         Replicate() if name == "Replicate" else {"Shard": Shard, "Partial": Partial}[name](argument)
     )

@@ -102,7 +102,7 @@ class WholeOptimizer(LiveObject):
     def __init__(self, optimizer: Any, own: Any) -> None:
         self.optimizer = optimizer
         groups = (g for each in family(optimizer) for g in getattr(each, "param_groups", ()))
-        self.parameters: list[torch.Tensor] = [p for group in groups for p in group["params"]]
+        self.parameters: list[torch.Tensor] = [p for g in groups for p in g.get("params", ())]
         self.sharded = [p for p in self.parameters if is_dtensor_type(type(p))]
         self.copies = offloaded_copies(optimizer, self.parameters)
         meta = {

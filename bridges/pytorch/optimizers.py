@@ -66,8 +66,7 @@ class Optimizer(SelfMatching):
     @classmethod
     def open(cls, optimizer: TorchOptimizer, owners: Owners) -> Live:
         """By parameter name; or as an object, if its state is not where PyTorch keeps it."""
-        saver = next((each for each in layers(optimizer) if has_own(each, "state_dict")), None)
-        if saver is None:
+        if (saver := _saver(optimizer)) is None:
             return cls(optimizer, owners, from_attributes(optimizer))
         own, state = saver.state_dict(), getattr(optimizer, "state", None)
         shows_all = all(inner.state is state for inner in inner_optimizers(saver).values())
@@ -126,7 +125,9 @@ class Optimizer(SelfMatching):
             rest["inner"] = hidden
         rest |= self.contents.extra
         meta = _describe(optimizer if contents.extra else self.core, self.named.keys(), owners())
-        meta |= {"owners": prefixes} | ({"converted": True} if contents.is_converted else {})
+        meta["owners"] = prefixes
+        if contents.keys is not None:
+            meta["state_dict"] = "converted" if contents.is_converted else "own"
         self.setup: dict[str, Any] = {}
         self.restored: dict[ownership.Key, str] = {}  # what `match` found of each entry's use here
         self.copies = [] if self.is_stock else offloaded_copies(optimizer, parameters)
@@ -222,17 +223,20 @@ class Optimizer(SelfMatching):
 
     def put(self, state: OptimizerState) -> TorchOptimizer:
         optimizer, contents = self.optimizer, self._contents_of(state)
+        saver, form = _saver(optimizer), state.meta.get("state_dict")
         # A class whose state dict has narrower floats than it keeps may rely on PyTorch's cast.
-        may_be_converted = self.contents.keys is not None and "class" not in state.meta
-        widen = bool(state.meta.get("converted") or may_be_converted)
-        if loader := self.loader or (self.core if widen else None):
-            with staying_linked(optimizer), without_casts(optimizer, widen):
-                loader.load_state_dict(to_state_dict(optimizer, contents))
+        widen = form == "converted" or bool(saver and "class" not in state.meta)
+        if saver and not form and state.meta.get("class") == self.state.meta["class"]:
+            # Earlier releases saved the state as the class keeps it, not as its loader takes it.
+            set_attributes(self.core, contents)
+            self._load(saver.state_dict() | contents.extra, widen=False)
+            set_attributes(self.core, contents)
+        elif widen or self.loader:
+            self._load(to_state_dict(optimizer, contents), widen)
         else:
             set_attributes(self.core, contents)
         place_steps(self.core)
         if self.setup:
-            saver = next((each for each in self.layers if has_own(each, "state_dict")), None)
             now = from_state_dict(optimizer, saver.state_dict()) if saver else None
             ownership.remember(
                 self.core, (now or from_attributes(optimizer)).entries, self.restored
@@ -246,6 +250,10 @@ class Optimizer(SelfMatching):
                 stacklevel=2,
             )
         return optimizer
+
+    def _load(self, state_dict: dict[Any, Any], widen: bool) -> None:
+        with staying_linked(self.optimizer), without_casts(self.optimizer, widen):
+            (self.loader or self.core).load_state_dict(state_dict)
 
     def _contents_of(self, state: OptimizerState) -> Contents:
         options = [dict(saved) for saved in state["param_groups"]]
@@ -263,6 +271,10 @@ class Optimizer(SelfMatching):
 
     def after_restore(self) -> None:
         refresh(self.copies)
+
+
+def _saver(optimizer: TorchOptimizer) -> TorchOptimizer | None:
+    return next((each for each in layers(optimizer) if has_own(each, "state_dict")), None)
 
 
 def _describe(

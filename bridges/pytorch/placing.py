@@ -43,12 +43,15 @@ from .tensors import is_plain, storage_id, torch_dtype
 #   "device"   true for a tensor on an accelerator that belongs to no parameter
 Layout = dict[str, Any]
 FIELDS = "strides", "view", "placed", "device"
+_PLAIN = frozenset({type(None), bool, int, float, str})
 _SPARSEST = 16  # how many times its own size a tensor with gaps may take
 
 
 def arrays(tree: Any, path: Path = (), seen: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
     """Each array with its path, those inside plain objects and those kept by rank too."""
-    for at, leaf in walk(tree, lambda node: isinstance(node, ByRank | PerRank), path):
+    for at, leaf in walk(tree, _ends_walk, path):
+        if type(leaf) in _PLAIN or type(leaf) is list:
+            continue
         if is_array(leaf):
             yield at, leaf
         elif isinstance(leaf, ByRank | PerRank):
@@ -58,6 +61,12 @@ def arrays(tree: Any, path: Path = (), seen: tuple[int, ...] = ()) -> Iterator[t
             yield from arrays(leaf.contents, at, (*seen, id(leaf.contents)))
         elif id(leaf) not in seen and is_plain_object(leaf):
             yield from arrays(attributes(leaf), at, (*seen, id(leaf)))
+
+
+def _ends_walk(node: Any) -> bool:
+    if type(node) is list:  # a sampler's may have millions of numbers
+        return _PLAIN.issuperset(map(type, node))
+    return isinstance(node, ByRank | PerRank)
 
 
 class _Memory(NamedTuple):

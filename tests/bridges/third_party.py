@@ -113,6 +113,10 @@ def train(state, steps):
 
         if hasattr(optimizer, "fused_backward"):
             optimizer.fused_backward(forward(), 0.01)
+        elif name == "SafeFP16Optimizer":
+            optimizer.zero_grad()
+            optimizer.backward(forward())
+            optimizer.step()
         elif name.endswith(("SAM", "Closure", "LBFGS", "AliG")):
             closure()
             optimizer.step(closure)

@@ -76,6 +76,8 @@ def _load(obj: Any, state: Any) -> Any:
 class Holder(LiveObject):
     """Any object with a state dict. A DTensor that it has not made yet goes on the models' mesh."""
 
+    lends_arrays = True
+
     def __init__(self, obj: Any, owners: Owners) -> None:
         super().__init__(obj.state_dict(), {"class": type(obj).__name__}, partial(_load, obj))
         self.owners = owners
@@ -98,6 +100,8 @@ class Holder(LiveObject):
 
 class WholeOptimizer(LiveObject):
     """An optimizer whose state dict `own` cannot be keyed by parameter name."""
+
+    lends_arrays = True
 
     def __init__(self, optimizer: Any, own: Any) -> None:
         self.optimizer = optimizer

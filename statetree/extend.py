@@ -25,7 +25,7 @@ from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
 from .interrupts import Undo, start_thread
 from .live.objects import is_plain_object
-from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching
+from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call

@@ -4,8 +4,9 @@ from typing import Any
 
 from statetree.extend import CorruptError, shown, walk
 
-from .arrays import Foreign
+from .arrays import Foreign, Unread
 from .flat import Unnamed
+from .zarr_arrays import ZarrArray
 
 
 def verify(checkpoint: Any) -> None:
@@ -14,7 +15,9 @@ def verify(checkpoint: Any) -> None:
     for path, node in walk(checkpoint):
         for _, leaf in walk(node.parts if isinstance(node, Unnamed) else node):
             try:
-                for storage in leaf.storages() if isinstance(leaf, Foreign) else ():
+                if isinstance(leaf, ZarrArray):
+                    leaf.check()
+                for storage in leaf.storages() if isinstance(leaf, Foreign | Unread) else ():
                     if storage not in sound:
                         storage.check()
                         sound.add(storage)

@@ -47,7 +47,7 @@ class ParameterMatch:
         self.matcher, self.live = self.match.matcher, self.match.live
         self.statuses: dict[Hashable, str] = {}
 
-    def for_this_rank(self, entry: Entry) -> Entry:
+    def for_this_rank(self, entry: dict[Hashable, Any]) -> dict[Hashable, Any]:
         """Without what this rank did not have, because another rank owns the parameter."""
         live, owned = self.live, self.match.saved.owned
         if not live.setup:

@@ -94,16 +94,15 @@ def _memory(leaf: Any) -> _Memory | None:
     return _Memory((id(leaf.storage), leaf.dtype), length, leaf.offset, leaf.strides)
 
 
-def layouts_of(
-    found: Iterable[tuple[Path, Any, torch.Tensor | None]], with_views: bool
-) -> dict[Path, Layout]:
+def layouts_of(found: Iterable[tuple[Path, Any, Any]], with_views: bool) -> dict[Path, Layout]:
     """The layouts that are not the usual ones, given each array's path and its parameter."""
     layouts: dict[Path, Layout] = {}
     sharing: dict[Hashable, list[tuple[Path, int, _Memory]]] = {}
     for path, leaf, parameter in found:
         if (memory := _memory(leaf)) is None:
             continue
-        layout, size, is_live = {}, prod(leaf.shape), torch.is_tensor(leaf)
+        layout: Layout = {}
+        size, is_live = prod(leaf.shape), torch.is_tensor(leaf)
         if parameter is not None and tuple(leaf.shape) == tuple(parameter.shape):
             is_usual = memory.strides == local_tensor(parameter).stride()
             if is_dtensor_type(type(leaf)) and is_dtensor_type(type(parameter)):
@@ -225,8 +224,9 @@ class Placer:
         if saved.kind != "torch" or (is_array(old) and not _is_ordinary(old)):
             return None
         if is_dtensor_type(type(old)):
-            is_alike = tuple(old.shape) == spec.shape and bool(sharding or layout)
-            return self.dtensor(spec, layout, old, sharding, True) if is_alike else None
+            if tuple(old.shape) != spec.shape or not (layout or is_placed_apart(sharding, old)):
+                return None
+            return self.dtensor(spec, layout, old, sharding, True)
         if self.sharded and not (torch.is_tensor(old) and tuple(old.shape) == spec.shape):
             like = self._nearest(spec.shape, sharding)
             is_alike = bool(spec.shape) and tuple(like.shape) == spec.shape

@@ -34,7 +34,8 @@ def settle_owners(variants: Sequence[Variant], head: Doc) -> tuple[Doc, Dropped]
                 found[status] = found.get(status, 0) | ranks
     if not holders:
         return head, {}  # nothing has been stepped, or this is a copy of a checkpoint
-    everyone, dropped, notes = all_ranks(variants), {}, []
+    everyone, notes = all_ranks(variants), []
+    dropped: Dropped = {}
     for name, note in zip(map(decode_value, head["keys"]), head["notes"], strict=True):
         unused: dict[str, Any] = {}
         for key, found in holders.get(name, {}).items():

@@ -17,6 +17,7 @@ from statetree.extend import (
     LazyArray,
     Opaque,
     Shape,
+    Sharding,
     Source,
     Spec,
     as_boxes,
@@ -132,6 +133,8 @@ class Strided(Foreign):
 
 class Pieces(Foreign):
     """An array of which each box is an array of its own. `saver` is `(rank, world size)`."""
+
+    placed: Sharding | None = None  # if it was a DTensor, on a mesh of that one's shape
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from statetree.extend import (
     dtype_name,
 )
 
-from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding
+from ..layouts import LOW_BIT_CLASSES, Split, c_strides, named_sharding, partial_dtensor
 from .arrays import Foreign, LowBit, Pieces, Reshaped, Storage, Strided
 from .pickles import STORAGE, Reader, Record, Unreadable, name_of
 from .pickling import Call
@@ -133,12 +133,17 @@ def _sharded(read: TensorReader, shards: list[Record], whole: Record, group: Rec
     return Pieces(spec, pieces, (group.fields["global_rank"], group.fields["global_world_size"]))
 
 
-def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
+def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Any:
     layout = fields["_spec"].fields
     saved = layout["mesh"].fields
     sizes, place = _mesh_shape(saved), saved["_coordinate_on_dim"]
     if place is None:  # this rank is not on the mesh
         return Pieces(spec, [])
+    placements = [(name_of(each).rpartition(".")[2], each.fields) for each in layout["placements"]]
+    if any(name.endswith("Partial") for name, _ in placements):
+        local = read.array(fields["_local_tensor"])
+        if stored := partial_dtensor(local, spec.shape, sizes, placements):
+            return stored
     axes = tuple(map(str, range(len(sizes))))
     mesh = Mesh.from_json({"axes": axes, "shape": sizes, "first": 0, "strides": c_strides(sizes)})
     sharding = named_sharding(mesh, list(map(_split, layout["placements"])), len(spec.shape))
@@ -149,7 +154,9 @@ def _dtensor(read: TensorReader, spec: Spec, fields: dict[str, Any]) -> Pieces:
     saver = saved.get("_rank")
     if saver is None and "_layout" not in saved:  # the tensor of ranks says who stands at `place`
         saver = int(read.array(saved["mesh"])[tuple(place)])
-    return Pieces(spec, [piece], None if saver is None else (saver, prod(sizes)))
+    pieces = Pieces(spec, [piece], None if saver is None else (saver, prod(sizes)))
+    pieces.placed = sharding
+    return pieces
 
 
 def _split(placement: Record) -> Split:

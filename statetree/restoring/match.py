@@ -39,7 +39,7 @@ from ..tree.values import Unstorable, encode_value
 from .borrow import Borrowed, settle
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
-from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object
+from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object, unpickled
 from .match_ranks import match_per_rank, own_index, own_value, replace_by_rank
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report
@@ -82,7 +82,11 @@ class Matcher:
         self.rank, self.positions, self.pure = rank, positions, pure
         self.report, self.fills = Report(), Fills()
         self.models: list[PutModel] = []
+<<<<<<< HEAD
+        self.objects: list[Live] = []
+=======
         self.renamed: dict[Hashable, str] = {}  # the saved names that models have upgraded so far
+>>>>>>> main
         self.loaders: dict[Path, Step] = {}
         self.borrowed: list[Borrowed] = []
         self.maybe_meta: list[tuple[Path, Any]] = []
@@ -119,6 +123,7 @@ class Matcher:
             self.maybe_meta,
             self._warnings,
             self._classes,
+            self.objects,
         )
 
     def match(self, target: Any, source: Any, path: Path) -> Step:
@@ -212,6 +217,8 @@ class Matcher:
         `old` lends its devices, shardings and classes, and stays wherever a path is not selected.
         """
         source = unwrap(source)
+        if type(source) is Opaque:
+            source = unpickled(self, old, source)
         live = None if old is ABSENT else self.open_live(old)
         # A live object is filled, unless it is of a leaf type: that is a value like any other.
         if isinstance(old, PerRank) or (live is not None and "type" not in live.state.meta):

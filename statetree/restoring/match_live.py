@@ -28,6 +28,8 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
     """`target` is a live object that was opened as `live`, or a captured model."""
     if isinstance(live, LiveModel) and not matcher.pure:
         matcher.maybe_meta.append((path, live))
+    if live is not None and not matcher.pure:
+        matcher.objects.append(live)
     if source is ABSENT:
         return matcher.missing(target, path)
     if live is not None and isinstance(live.state, ObjectState):
@@ -215,7 +217,7 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
             state, ObjectState(source, meta | {"type": state.meta["type"]}), path
         )
     before, borrowed = len(matcher.report.misshapen), len(matcher.borrowed)
-    allocate = None
+    allocate = live.allocator(matcher, source, path)
     if live.lends_arrays and not matcher.pure:
         allocate = borrower(matcher, state, path, allocate)
     step = matcher.replace(state, ObjectState(source, meta), path, allocate)

@@ -82,6 +82,7 @@ class RestorePlan:
     maybe_meta: list[tuple[Path, Any]]  # the models and arrays that may be left without data
     warnings: Warnings
     classes: dict[str, type[Any]]  # the dataclasses and namedtuples to rebuild
+    objects: list[Live]  # all the live ones of the tree
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,10 @@ def put_back(plan: RestorePlan, arrays: dict[Fill, Any], begun: Done | None = No
     `begun` is the run in which some objects have had theirs already.
     """
     done = replace(begun, arrays=begun.arrays | arrays) if begun else Done(plan, arrays)
-    return plan.root.run(done)
+    tree = plan.root.run(done)
+    for live in plan.objects:
+        live.after_restore()
+    return tree
 
 
 def still_on_meta(plan: RestorePlan) -> Iterator[Path]:

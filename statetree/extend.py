@@ -30,7 +30,7 @@ from .ranks.call import Call
 from .ranks.world import TIMEOUT, World
 from .restoring.match import Matcher
 from .restoring.match_arrays import fill_made
-from .restoring.match_ranks import own_value
+from .restoring.match_ranks import dp_keys, own_value
 from .restoring.open import resolve
 from .restoring.reads import fill_array
 from .restoring.restore import load

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..tree.paths import Path
-from ..tree.states import ModelState, State
+from ..tree.states import ModelState, ObjectState, State
 
 if TYPE_CHECKING:
     from ..restoring.match import Matcher
@@ -25,6 +25,10 @@ class Live:
     def put(self, state: Any) -> Any:
         """Give the object `state`, a node of the type of `self.state`; return the object."""
         raise NotImplementedError
+
+    def resized(self, matcher: "Matcher", saved: ObjectState) -> ObjectState | str:
+        """`saved` as an object takes it at today's world size, or the reason why it cannot."""
+        return saved
 
     def misfit(self, saved: Mapping[Any, Any]) -> str | None:
         """Why an object whose state is replaced whole cannot take `saved`, if it cannot."""

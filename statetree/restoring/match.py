@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from ..arrays.jobs import run_jobs
 from ..arrays.kinds import kind_of
@@ -40,7 +40,14 @@ from .borrow import Borrowed, settle
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
 from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object
-from .match_ranks import match_per_rank, own_index, own_value, replace_by_rank
+from .match_ranks import (
+    FIRST_DP_KEY,
+    dp_part,
+    match_per_rank,
+    own_index,
+    own_value,
+    replace_by_rank,
+)
 from .reads import allocate, finish, jobs_of, plan_reads
 from .report import Report
 from .steps import (
@@ -80,6 +87,11 @@ class Matcher:
     ) -> None:
         self.open_live, self.selection = open_live, selection
         self.rank, self.positions, self.pure = rank, positions, pure
+        self.is_alone, self.world_size = len(positions) > 1, positions[-1][1]
+        self.saved_world_size: int | None = None  # if the source says
+        # Inside a `PerRank`: whether `positions` are in its group, and what chose the saved value.
+        self.in_group = False
+        self.chosen_by: Literal["rank", "resize"] | None = None
         self.report, self.fills = Report(), Fills()
         self.models: list[PutModel] = []
         self.loaders: dict[Path, Step] = {}
@@ -130,7 +142,7 @@ class Matcher:
         if type(target) is ByRank and self.pure and source is not ABSENT:  # from `abstract`
             return self.replace(ABSENT, source, path)
         if type(source) is ByRank or isinstance(source, PerRank):
-            source = own_value(self, source, path)
+            source = own_value(self, dp_part(self, self._state_of(target), source, path), path)
             if source is ABSENT:
                 return Keep(target)
         if isinstance(target, Spec) or is_array(target):
@@ -219,6 +231,9 @@ class Matcher:
             return (allocate and allocate(source, path)) or new_array(self, old, source, path)
         if type(source) is ByRank or isinstance(source, PerRank):
             return replace_by_rank(self, old, source, path, allocate)
+        if isinstance(source, dict) and FIRST_DP_KEY in source:
+            if (source := dp_part(self, old, source, path)) is ABSENT:
+                return Keep(old)
         if _has_attributes(source):
             return replace_object(self, old, source, path, allocate)
         if type(source) in CONTAINERS and (step := self._replace_long(old, source, path)):
@@ -309,6 +324,10 @@ class Matcher:
         destinations = allocate(plan)
         run_jobs(jobs_of(plan_reads(destinations), set()))
         return put_back(plan, finish(destinations))
+
+    def is_world_size(self, count: int) -> bool:
+        """Whether `count` is the number of ranks here, or in the group of the `PerRank` around."""
+        return count in (self.world_size, self.positions[-1][1])
 
     def selected(self, tree: Any, path: Path) -> bool:
         """Whether any path in `tree` is selected. All are looked at, so globs count as used."""

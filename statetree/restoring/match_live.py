@@ -14,7 +14,7 @@ from ..tree.states import ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
 from .borrow import borrower, may_refuse
 from .match_arrays import match_array
-from .match_ranks import own_value
+from .match_ranks import FIRST_DP_KEY, dp_part, own_value
 from .steps import ABSENT, CapturedModel, Keep, PutMatched, PutModel, PutObject, Step, Steps
 
 if TYPE_CHECKING:
@@ -170,6 +170,11 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
         else:
             return matcher.other_type(target, source, path, f"the state of a {state.meta['class']}")
     if not matcher.selected(source, path):
+        return Keep(target)
+    if FIRST_DP_KEY in source and (source := dp_part(matcher, state, source, path)) is ABSENT:
+        return Keep(target)
+    if not matcher.pure and isinstance(source := live.resized(matcher, source), str):
+        matcher.report.misshapen[shown(path)] = source
         return Keep(target)
     if why := _other_class(source, state) or live.misfit(source):
         matcher.report.misshapen[shown(path)] = why

@@ -10,6 +10,7 @@ from ..errors import MismatchError
 from ..tree.outline import printable
 
 _SHOWN = 40
+UNCLAIMED = "saved for a data-parallel rank that this run does not have"
 
 
 @dataclass

@@ -75,6 +75,8 @@ def restore(
             positions = _positions(world if collective else find_world(), alone=not collective)
             matcher = Matcher(Scope(tree).live, selection, world.rank, positions, pure=False)
             saved = resolve(source, tree)
+            if isinstance(saved, Checkpoint) and saved._stored:
+                matcher.saved_world_size = saved._stored.manifest.ranks
             plan = matcher.plan(tree, saved)
             warning, early = _check_on_all_ranks(call, plan.report, saved, selection, strict)
             if warning:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from ..errors import StateTreeError
 from ..format.form import Entry
 from ..format.manifest import array_key, folder_names
-from ..sharding.ranks import ADVICE, Policy, members, rank_text
-from ..tree.codec import fill_in
+from ..sharding.ranks import ADVICE, Places, Policy, members, rank_text
+from ..tree.codec import encode_places, fill_in
 from ..tree.paths import Path, shown
 from ..tree.values import Doc, decode_value, dumps
 from .placement import Placer
@@ -193,7 +193,21 @@ class _Merger:
             for doc, ranks, _ in values
             for who in ([ranks] if is_plain(doc) else [1 << rank for rank in members(ranks)])
         ]
-        return self.by_rank(each, place, "own")
+        return self.by_rank(each, place, "own") | self.group(variants, place.path)
+
+    def group(self, variants: list[Variant], path: Path) -> Doc:
+        """The fields for a `PerRank` that has a group."""
+        sizes = grouped(variants, lambda doc: doc["place"][1] if "place" in doc else None)
+        if sizes[1:]:
+            said = "; ".join(
+                f"{doc['place'][1] if 'place' in doc else 'none'} on {rank_text(who)}"
+                for doc, who, _ in sizes[:4]
+            )
+            raise StateTreeError(f"Ranks disagree on the size of {shown(path)}'s group: {said}.")
+        if "place" not in sizes[0].doc:
+            return {}
+        found = {rank: doc["place"][0] for doc, who, _ in variants for rank in members(who)}
+        return encode_places(Places(sizes[0].doc["place"][1], tuple(map(found.get, self.ranks))))
 
     def by_rank(self, variants: list[Variant], place: _Place, policy: Policy) -> Doc:
         if self.is_bulk:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, get_args
 
-from ..sharding.ranks import ByRank, PerRank, Policy
+from ..sharding.ranks import ByRank, PerRank, Places, Policy
 from .configs import config_of, omegaconf_class
 from .nodes import (
     MAX_DEPTH,
@@ -182,9 +182,10 @@ def _header(node: Any) -> dict[str, Any]:
     if kind is deque:
         return {"type": "deque", "maxlen": node.maxlen}
     if isinstance(node, PerRank):
-        return {"type": "own"}
+        return {"type": "own", "place": list(node._place)} if node._place else {"type": "own"}
     if isinstance(node, ByRank):
-        return {"type": "ranks", "policy": node.policy, "which": list(node.which)}
+        doc = {"type": "ranks", "policy": node.policy, "which": list(node.which)}
+        return doc | (encode_places(node.places) if node.places else {})
     tag, meta = "dict", {}
     if isinstance(node, State):
         tag, meta = "dict" if isinstance(node, Group) else node.tag, node.meta
@@ -248,7 +249,7 @@ def _node(doc: Doc, items: list[Any], has_arrays: bool) -> Any:
             raise ValueError("a per-rank value is malformed")
         if not all(type(i) is int and 0 <= i < len(items) for i in places):
             raise ValueError("a per-rank value is malformed")
-        return ByRank(items, doc["which"], doc["policy"])
+        return ByRank(items, doc["which"], doc["policy"], _decode_places(doc))
     keys = [key if type(key) is str else decode_value(key) for key in doc["keys"]]
     below = dict(zip(keys, items, strict=True))
     if len(below) < len(keys):
@@ -269,6 +270,20 @@ def _node(doc: Doc, items: list[Any], has_arrays: bool) -> Any:
     group = Group(below, meta, notes)
     builtin = meta.get("class") in (*_DICTS, "defaultdict")
     return ungroup(group, below, {}) if builtin and not has_arrays and not notes else group
+
+
+def encode_places(places: Places) -> dict[str, Doc]:
+    return {"group": places.size, "places": list(places.of_ranks)}
+
+
+def _decode_places(doc: Doc) -> Places | None:
+    if "group" not in doc:
+        return None
+    size, pairs = doc["group"], zip(doc["places"], doc["which"], strict=True)
+    taken = [place for place, index in pairs if index is not None]
+    if type(size) is not int or not all(type(at) is int and 0 <= at < size for at in taken):
+        raise ValueError("a per-rank value is malformed")
+    return Places(size, tuple(doc["places"]))
 
 
 def ungroup(group: Group, below: Children, classes: Mapping[str, type[Any]]) -> Any:

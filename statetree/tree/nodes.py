@@ -115,7 +115,7 @@ def rebuild(node: Any, new: Children) -> Any:
     if isinstance(node, State):
         return node.with_children(new)
     if isinstance(node, ByRank):
-        return ByRank(new.values(), node.which, node.policy)
+        return ByRank(new.values(), node.which, node.policy, node.places)
     if is_registered_node(node):
         level = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
         return level.unflatten_func(level.metadata, list(new.values()))
@@ -279,7 +279,8 @@ class Branch:
             own = vars(node).keys() - {"members"}
         else:
             own = {"maxlen", "default_factory", "_metadata"} if type(node) in _STANDARD else set()
-            own |= {"which", "policy"} if isinstance(node, ByRank) else set()
+            own |= {"which", "policy", "places"} if isinstance(node, ByRank) else set()
+            own |= {"_place"} if isinstance(node, PerRank) else set()
         return type(node), self.keys, [getattr(node, name, None) for name in sorted(own)]
 
     def __eq__(self, other: object) -> bool:

@@ -26,6 +26,10 @@ class Live:
         """Give the object `state`, a node of the type of `self.state`; return the object."""
         raise NotImplementedError
 
+    def resized(self, matcher: "Matcher", saved: ObjectState) -> ObjectState | str:
+        """`saved` as an object takes it at today's world size, or the reason why it cannot."""
+        return saved
+
     def misfit(self, saved: Mapping[Any, Any]) -> str | None:
         """Why an object whose state is replaced whole cannot take `saved`, if it cannot."""
         return None

@@ -16,7 +16,8 @@ from .form import Entry, Form, ranks_implied
 from .objects import crc32c
 
 MANIFEST = "statetree.json"
-VERSION = 1
+VERSION = 2  # the newest. Only an incremental save needs it; any other writes format 1
+BLANK = "0" * 8  # in place of a checksum, while that is computed
 MAGIC = b'{"format":"statetree",'
 LAYOUTS = ("directory", "packed")
 
@@ -47,6 +48,8 @@ class Manifest:
     run: Doc
     arrays: list[Entry]
     tree: Doc
+    version: int = 1
+    shared: int = 0  # bytes of values that format 2 did not write again
 
 
 def folder_name(generation: int) -> str:
@@ -80,8 +83,8 @@ def encode(manifest: Manifest) -> bytes:
     data = dumps(
         {
             "format": "statetree",
-            "version": VERSION,
-            "crc32c": "0" * 8,
+            "version": manifest.version,
+            "crc32c": BLANK,
             "id": manifest.id,
             "time": manifest.time,
             "ranks": manifest.ranks,
@@ -96,7 +99,17 @@ def encode(manifest: Manifest) -> bytes:
     )
     if excess := excess_of(data) or _crowd(forms):
         raise StateTreeError(f"The manifest would have {excess}. Keep bulk data in arrays.")
-    return data.replace(b"0" * 8, b"%08x" % crc32c(data), 1)
+    return with_checksum(data)
+
+
+def with_shared(data: bytes, shared: int) -> bytes:
+    """An encoded manifest, with the one field that is not known until the writes have ended."""
+    blank = _CHECKSUM.sub(f'"crc32c":"{BLANK}"'.encode(), data, 1)
+    return with_checksum(b'%b,"shared":%d}' % (blank[:-1], shared))
+
+
+def with_checksum(data: bytes) -> bytes:
+    return data.replace(BLANK.encode(), b"%08x" % crc32c(data), 1)
 
 
 def excess_of(data: bytes) -> str | None:
@@ -129,7 +142,7 @@ def parsing(where: object) -> Iterator[None]:
         raise CorruptError(f"The manifest of {where} is damaged: {cause}.") from None
 
 
-def _checksum_holds(data: bytes) -> bool:
+def checksum_holds(data: bytes) -> bool:
     match = _CHECKSUM.search(data, 0, HEAD_BYTES)
     if match is None:
         return False
@@ -142,7 +155,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def decode(data: bytes, where: object) -> Manifest:
-    sound = _checksum_holds(data)
+    sound = checksum_holds(data)
     version = _VERSION.search(data, 0, HEAD_BYTES)
     # The file may be a link to anything, so nothing is quoted from one that is not a manifest.
     if version and int(version[1]) > VERSION and (sound or _FORMAT.search(data, 0, HEAD_BYTES)):
@@ -163,17 +176,19 @@ def decode(data: bytes, where: object) -> Manifest:
         if excess := _crowd(doc["forms"]) or _too_many(len(doc["arrays"])):
             raise ValueError(f"it has {excess}")
         if (
-            (doc["format"], doc["version"]) != ("statetree", VERSION)
+            doc["format"] != "statetree"
+            or doc["version"] not in (1, 2)
             or doc["layout"] not in LAYOUTS
             or generation is None
             or not re.fullmatch("[0-9a-f]{32}", doc["id"])
         ):
-            raise ValueError("its header is not one of format 1")
+            raise ValueError("its header is not one of format 1 or 2")
         forms = dict(enumerate(map(Form.from_json, doc["forms"])))
         arrays = [_entry(array, forms[array["form"]]) for array in doc["arrays"]]
         _check_keys([entry.key for entry in arrays if entry.key is not None])
         head = doc["id"], float(doc["time"]), int(doc["ranks"]), generation, doc["layout"]
-        return Manifest(*head, doc["metadata"], doc["run"], arrays, doc["tree"])
+        tail = int(doc["version"]), int(doc.get("shared", 0))
+        return Manifest(*head, doc["metadata"], doc["run"], arrays, doc["tree"], *tail)
 
 
 def _entry(doc: dict[str, Any], form: Form) -> Entry:

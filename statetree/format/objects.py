@@ -2,9 +2,9 @@
 
     chunk, crc32c, stamp | chunk, crc32c, stamp | ... | index, crc32c
 
-Zarr readers go by the index and never see the stamps. A stamp binds its chunk to one save, one
-object and one place in it, so a sound chunk in the wrong place is caught by reading that chunk
-alone.
+Zarr readers go by the index and never see the stamps. A stamp binds its chunk to one save (in
+format 2, one content), one object and one place in it, so a sound chunk in the wrong place is
+caught by reading that chunk alone.
 """
 
 import struct
@@ -77,6 +77,10 @@ class Write(NamedTuple):
     entry: Entry
     object: StoredObject
 
+    @property
+    def key(self) -> str:
+        return f"{self.entry.key}{self.object.name}"
+
 
 def objects_of(form: Form, region: Box, start: int = 0, step: int = 1) -> Iterator[StoredObject]:
     """Every `step`-th object of each of the region's tiles."""
@@ -99,9 +103,12 @@ def objects_of(form: Form, region: Box, start: int = 0, step: int = 1) -> Iterat
             )
 
 
-def seal(save_id: str, key: str) -> int:
-    """The number from which the stamps of the object `key` are made."""
-    return int.from_bytes(blake2b(f"{save_id}/{key}".encode(), digest_size=8).digest(), "little")
+def seal(origin: str, key: str) -> int:
+    """The number from which the stamps of the object `key` are made.
+
+    `origin` is the save's id or, in format 2, the object's hash.
+    """
+    return int.from_bytes(blake2b(f"{origin}/{key}".encode(), digest_size=8).digest(), "little")
 
 
 def trailer(chunk: Any, seal: int, number: int) -> bytes:
@@ -109,11 +116,16 @@ def trailer(chunk: Any, seal: int, number: int) -> bytes:
     return _TRAILER.pack(crc, (seal + (number << 32) + crc) % 2**64)
 
 
-def encode(out: Array, writes: Sequence[Write], values: Sequence[Array], save_id: str) -> None:
+def seal_in(first_trailer: Array) -> int:
+    crc, stamp = _TRAILER.unpack(first_trailer.data)
+    return int(stamp - crc) % 2**64
+
+
+def encode(out: Array, writes: Sequence[Write], values: Sequence[Array], origins: Sequence[str]) -> None:
     """Fill `out` with these objects, end to end."""
     view, at = out.data, 0
-    for (_, entry, stored), array in zip(writes, values, strict=True):
-        grid, first = stored.tile.grid, seal(save_id, f"{entry.key}{stored.name}")
+    for (_, entry, stored), array, origin in zip(writes, values, origins, strict=True):
+        grid, first = stored.tile.grid, seal(origin, f"{entry.key}{stored.name}")
         size = grid.chunk_bytes
         # A low-bit array's plain pieces may be held in a narrower float than it is stored in.
         array = array.astype(grid.dtype, copy=False)

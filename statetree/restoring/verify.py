@@ -37,7 +37,7 @@ def verify(path: PathLike, *, memory: int = MEMORY) -> None:
     faults: Faults = {}
     threads = stored.folder.threads
     with Progress("Verifying", sum(array.spec.nbytes for array in arrays)) as progress:
-        batches = _batches(_checks(arrays, faults), stored.index is not None)
+        batches = _batches(_checks(arrays, faults), stored.manifest.layout == "packed")
         jobs = (Job(_cost(batch), partial(_run, batch, faults), threads) for batch in batches)
         run_jobs(progress.track(jobs, checks.COPIES), memory)
     run_jobs(Job(0, partial(_run, [group], faults), threads) for group in checks.of_groups(stored))

@@ -58,6 +58,6 @@ def of_groups(stored: Stored) -> Iterator[Check]:
         0,
         partial(check, ZARR_JSON, root_group_json(stored.manifest.id, stored.manifest.layout)),
     )
-    if stored.index is None:
+    if stored.manifest.layout == "directory":
         for key in parent_groups([entry.key for entry in stored.manifest.arrays if entry.key]):
             yield Check(None, 0, partial(check, f"{key}/{ZARR_JSON}", group_json()))

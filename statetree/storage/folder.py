@@ -68,6 +68,13 @@ class Folder(ABC):
     def write(self, key: str, data: bytes | Array) -> None:
         """Write a new file, of bytes or `uint8`s. It is durable once `sync`'s jobs have run."""
 
+    def share(self, source: "Folder", source_key: str, key: str, size: int) -> None:
+        """Make `key` a file with the bytes of another, of `size`, without sending them again.
+
+        It is durable once `sync`'s jobs have run. Raises `Damaged` or an OSError if it cannot.
+        """
+        raise OSError("it is on other storage")
+
     def sync(self) -> Iterator[Job]:
         return iter(())
 

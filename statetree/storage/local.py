@@ -165,12 +165,26 @@ class LocalFolder(Folder):
 
     def write(self, key: str, data: bytes | Array) -> None:
         self._unsynced.before_write()
+        if os.path.lexists(self._path(key)):  # a dead save's hard link must not be written through
+            os.unlink(self._path(key))
         if _UNSAFE_FOR_TENSORSTORE.search(self.root):
             os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
             Path(self._path(key)).write_bytes(data)  # type: ignore[arg-type]
         else:
             put(self._driver(), key, data, f"write {self.url}/{key}")
         self._unsynced.add(key, len(data))
+
+    def share(self, source: Folder, source_key: str, key: str, size: int) -> None:
+        if not isinstance(source, LocalFolder):
+            return super().share(source, source_key, key, size)
+        self._unsynced.before_write()
+        os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
+        os.link(source._path(source_key), self._path(key), follow_symlinks=False)
+        status = os.lstat(self._path(key))
+        if not stat.S_ISREG(status.st_mode) or status.st_size != size:
+            os.unlink(self._path(key))
+            raise Damaged(f"is not a regular file of {size:,} bytes")
+        self._unsynced.add(key, 0)  # its bytes are on the disk already
 
     def sync(self) -> Iterator[Job]:
         written, self._unsynced = self._unsynced, Unsynced(self.root)

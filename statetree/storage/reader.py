@@ -1,8 +1,8 @@
 """A committed checkpoint as a tree of lazy arrays."""
 
 import json
-import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -19,7 +19,7 @@ from ..format import objects
 from ..format.form import Entry, Form, Tile
 from ..format.manifest import MANIFEST, MAX_BYTES, Manifest, excess_of
 from ..format.objects import index_name, pack_name, tile_json
-from ..sharding.box import Box, Shape, flat_span
+from ..sharding.box import Box, Shape, flat_span, unflatten
 from ..sharding.spec import Spec
 from ..tree import codec
 from ..tree.nodes import walk
@@ -27,44 +27,15 @@ from ..tree.paths import shown
 from ..tree.ties import note_ties
 from ..tree.values import Doc, dumps, from_base64
 from .fetch import Fetch, Span, spans
+from .places import Place, Places, writer_of
 from .folder import Folder, read_save_id
 
 _FEW = 8  # spans, up to which those of a region are remembered
 _REMEMBERED = 1024
 
 
-class PackIndex:
-    """Finds objects in packs. An index needs no checksum: a wrong place shows in the stamps."""
-
-    def __init__(self, folder: Folder, prefix: str) -> None:
-        self._folder, self._prefix = folder, prefix
-        self._writers: dict[int, Any] = {}
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PackIndex, (self._folder, self._prefix)
-
-    def find(self, key: str, writer: int) -> tuple[str, int]:
-        """The file that holds the object `key`, and its offset there."""
-        try:
-            if writer not in self._writers:
-                self._load(writer)
-            number, offset = self._writers[writer][key]
-            if type(number) is type(offset) is int and 0 <= min(number, offset) <= offset < 1 << 62:
-                return pack_name(writer, number), offset
-        except (LookupError, RecursionError, TypeError, ValueError):
-            pass
-        raise Damaged("does not say where it lies")
-
-    def _load(self, writer: int) -> None:
-        with self._lock:
-            if writer not in self._writers:
-                data = self._folder.read(f"{self._prefix}/{index_name(writer)}", MAX_BYTES)
-                if data is None:
-                    raise Damaged("is missing")
-                if excess := excess_of(data):
-                    raise Damaged(f"has {excess}")
-                self._writers[writer] = json.loads(data)
+# When this process last found damage: in a save, by its id, and in any save's array, by its key.
+DAMAGE: dict[str, float] = {}
 
 
 class Stored:
@@ -73,7 +44,7 @@ class Stored:
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.prefix = manifests.folder_name(manifest.generation)
-        self.index = PackIndex(folder, self.prefix) if manifest.layout == "packed" else None
+        self.places = Places(folder, manifest)
         with manifests.parsing(folder):
             self.arrays = dict(enumerate(map(self._array, manifest.arrays)))
             self.tree = self._tree()
@@ -124,6 +95,7 @@ class Stored:
             what = "cannot be read: the checkpoint was overwritten or removed after it was opened"
         else:
             what = f"is damaged: {file} {fault}"
+            DAMAGE.update(dict.fromkeys([self.manifest.id, str(array.entry.key)], time.time()))
         return CorruptError(f"{path} of {self.folder} {what}.", [path])
 
     def check_metadata(self, name: str, expected: Doc) -> None:
@@ -231,23 +203,44 @@ class StoredArray(LazyArray):
             yield from self._fetches([span], into)
 
     def _fetches(self, found: Iterable[Span], into: Array) -> list[Job]:
-        stored, entry = self.stored, self.entry
         jobs: list[Job] = []
         for span in found:
-            file = key = f"{entry.key}{span.name}"
-            start = None
-            if stored.index:
-                if not span.holders:
-                    raise self.damaged(MANIFEST, Damaged(f"names no writer for {span.region}"))
-                writer = span.holders[(entry.first + span.number) % len(span.holders)]
-                try:
-                    file, start = stored.index.find(key, writer)
-                except Damaged as fault:
-                    raise self.damaged(f"{stored.prefix}/{index_name(writer)}", fault) from None
-            seal, target = objects.seal(stored.manifest.id, key), into[span.run.target]
-            file = f"{stored.prefix}/{file}"
-            jobs.append(Fetch(stored.folder, file, start, span, target, seal, self, self._once))
+            file, start, origin = self.place_of(span)
+            seal = objects.seal(origin, f"{self.entry.key}{span.name}")
+            target = into[span.run.target]
+            jobs.append(Fetch(self.stored.folder, file, start, span, target, seal, self, self._once))
         return jobs
+
+    def place_of(self, span: Span) -> Place:
+        places, writer = self.stored.places, 0
+        if places.has_indexes:
+            if not span.holders:
+                raise self.damaged(MANIFEST, Damaged(f"names no writer for {span.region}"))
+            writer = writer_of(self.entry, span)
+        try:
+            return places.find(f"{self.entry.key}{span.name}", writer)
+        except Damaged as fault:
+            raise self.damaged(places.index_key(writer), fault) from None
+
+    def hashes(self) -> dict[Box, Hashable]:
+        """Boxes that cover the array, each with what it has in common with equal ones; or none."""
+        form = self.entry.form
+        if self.stored.manifest.version == 1:
+            return {}
+        found: dict[Box, Hashable] = {}
+        for region in self.regions():
+            by_object = {
+                span.name: (tile.grid.box(span.run.cell), self.place_of(span).origin)
+                for tile in form.tiles(region)
+                for span in spans(form, region, tile, tile.box)
+            }
+            if not form.pieces:
+                found.update(by_object.values())
+                continue
+            whole = form.coding, tuple(by_object.values())
+            boxes = [box for box, _ in unflatten(region, self.shape)] if form.flat else [region]
+            found |= dict.fromkeys(boxes, (region, whole))
+        return found
 
     def check_metadata(self, span: Span) -> None:
         """The reader of one object checks its array's `zarr.json`: so each rank does its share."""

@@ -36,7 +36,7 @@ _LARGE = 1 << 20
 _ROOM = 16 << 20  # what a job for an object of the usual size holds
 _LEAF = 4 << 10  # the memory that a leaf's description and plan take, out of the budget
 
-Values = Callable[[slice], list[Array]]  # gives the values of a run of a share's writes
+Values = Callable[[Sequence[int]], list[Array]]  # gives the values of some of a share's writes
 
 
 class File(NamedTuple):
@@ -68,7 +68,7 @@ def plan_files(
     sizes = [write.object.size for write in writes]
     groups, index = [""] if world.is_coordinator else [], None
     if layout == "packed":
-        runs, listing = fill_packs(keys, sizes, _pack_size(memory))
+        runs, listing = fill_packs(keys, sizes, pack_size(memory))
         files = [File(pack_name(world.rank, i), run, sum(sizes[run])) for i, run in enumerate(runs)]
         index = (index_name(world.rank), listing) if files else None
     else:
@@ -79,7 +79,7 @@ def plan_files(
     return Share(layout, writes, files, index, groups, nbytes, memory)
 
 
-def _pack_size(memory: int) -> int:
+def pack_size(memory: int) -> int:
     return min(PACK, memory // 8)
 
 
@@ -91,46 +91,77 @@ def origin(write: Write, sources: Sequence[Source]) -> tuple[Source, Box, bool]:
     return source, stored.box, stored.flat
 
 
-def values_from(sources: Sequence[Source], share: Share, run: slice) -> list[Array]:
+def values_from(sources: Sequence[Source], share: Share, numbers: Sequence[int]) -> list[Array]:
     """`Values`, straight from the leaves: views of those that are on the host."""
-    return take_all([origin(write, sources) for write in share.writes[run]])
+    return take_all([origin(share.writes[number], sources) for number in numbers])
 
 
-def write_jobs(
-    folder: Folder, save_id: str, generation: int, share: Share, values: Values
-) -> Iterator[Job]:
-    """A job may hold its bytes twice: staged from a device or another source, and encoded."""
-    prefix = folder_name(generation)
-    # New memory is slow to touch, so the jobs pass these on. Untouched, they cost nothing.
-    pack, at_once = _pack_size(share.memory), min(folder.threads, share.memory // _ROOM)
-    spares = [new_pages(pack, HUGE) for _ in range(max(THREADS, at_once))]
+class Writer:
+    """Writes one rank's files of one save."""
 
-    def write_file(file: File) -> None:
+    def __init__(
+        self, folder: Folder, save_id: str, generation: int, share: Share, values: Values
+    ) -> None:
+        self.folder, self.save_id, self.share, self.values = folder, save_id, share, values
+        self._prefix = folder_name(generation)
+        # New memory is slow to touch, so the jobs pass these on. Untouched, they cost nothing.
+        self._pack, at_once = pack_size(share.memory), min(folder.threads, share.memory // _ROOM)
+        self._spares = [new_pages(self._pack, HUGE) for _ in range(max(THREADS, at_once))]
+
+    def jobs(self) -> Iterator[Job]:
+        """Format 1. A job may hold its bytes twice: staged from a device or source, and encoded."""
+        yield from self.group_jobs()
+        for file in self.share.files:
+            yield Job(2 * file.size, partial(self._write_file, file), self.folder.threads)
+        if self.share.index:
+            yield self._small(*self.share.index)
+
+    def group_jobs(self) -> Iterator[Job]:
+        for group in self.share.groups:
+            doc = group_json() if group else root_group_json(self.save_id, self.share.layout)
+            yield self._small(f"{group}/{ZARR_JSON}".lstrip("/"), dumps(doc))
+
+    def _small(self, name: str, data: bytes) -> Job:
+        return Job(len(data), partial(self.write, name, data), self.folder.threads)
+
+    def _write_file(self, file: File) -> None:
+        writes = self.share.writes[file.writes]
+        values = self.values(range(file.writes.start, file.writes.stop))
+        self.write_objects(file.name, file.size, writes, values, [self.save_id] * len(writes))
+        if self.share.layout == "directory":
+            self.write_metadata(file.writes.start)
+
+    def key(self, name: str) -> str:
+        return f"{self._prefix}/{name}"
+
+    def write(self, name: str, data: bytes | Array) -> None:
+        self.folder.write(self.key(name), data)
+
+    def write_objects(
+        self,
+        name: str,
+        size: int,
+        writes: Sequence[Write],
+        values: Sequence[Array],
+        origins: Sequence[str],
+    ) -> None:
         spare = None
-        if _LARGE <= file.size <= pack:
+        if _LARGE <= size <= self._pack:
             with suppress(IndexError):  # other threads have them all
-                spare = spares.pop()
-        if file.size < _LARGE:
-            out = np.empty(file.size, np.uint8)
+                spare = self._spares.pop()
+        if size < _LARGE:
+            out = np.empty(size, np.uint8)
         else:
-            out = new_pages(file.size) if spare is None else spare[: file.size]
-        objects.encode(out, share.writes[file.writes], values(file.writes), save_id)
-        folder.write(f"{prefix}/{file.name}", out if file.size >= _LARGE else out.tobytes())
+            out = new_pages(size) if spare is None else spare[:size]
+        objects.encode(out, writes, values, origins)
+        self.write(name, out if size >= _LARGE else out.tobytes())
         if spare is not None:
-            spares.append(spare)
-        _, entry, stored = share.writes[file.writes.start]
-        if share.layout == "directory" and not any(stored.cell):
-            key = str(entry.key)
-            for name, doc in tile_json(save_id, key, entry.form, stored.region, stored.tile):
-                folder.write(f"{prefix}/{name}", dumps(doc))
+            self._spares.append(spare)
 
-    def small(name: str, data: bytes) -> Job:
-        return Job(len(data), partial(folder.write, f"{prefix}/{name}", data), folder.threads)
-
-    for group in share.groups:
-        doc = group_json() if group else root_group_json(save_id, share.layout)
-        yield small(f"{group}/{ZARR_JSON}".lstrip("/"), dumps(doc))
-    for file in share.files:
-        yield Job(2 * file.size, partial(write_file, file), folder.threads)
-    if share.index:
-        yield small(*share.index)
+    def write_metadata(self, number: int) -> None:
+        """In the directory layout, an array's `zarr.json` goes with its first object."""
+        _, entry, stored = self.share.writes[number]
+        if not any(stored.cell):
+            where = str(entry.key), entry.form, stored.region, stored.tile
+            for name, doc in tile_json(self.save_id, *where):
+                self.write(name, dumps(doc))

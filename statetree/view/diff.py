@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ..arrays.source import Array, Source, widened
 from ..ranks.world import find_world
 from ..sharding.box import Box
 from ..sharding.ranks import ByRank, PerRank
+from ..storage.reader import StoredArray
 from ..tree.nodes import Children, Root, children, fold, unwrap
 from ..tree.opaque import Opaque
 from ..tree.outline import describe
@@ -87,21 +88,23 @@ def diff(
     pairs = [pair for pair in _pairs(*trees, live) if pair[0] in selection]
     selection.require_used()
     rows, values, arrays = [], [], []
-    passes: dict[Hashable, Pass] = {}
+    passes: dict[Hashable, list[Pass]] = {}
     for path, old, new in pairs:
         if change := _structural_change(old, new):
             rows.append(_row(path, change, old, new))
         elif is_array(old):
             arrays.append((key := (identity(old), identity(new)), path, old, new))
-            passes[key] = Pass(_comparable(path, old, new), compare)
+            passes[key] = _passes(_comparable(path, old, new), compare)
         elif found := _compare_values(path, old, new, rtol, atol):
             values.append(found)
-    deltas = dict(
-        zip(passes, map(_merge_differences, scan("Comparing", [*passes.values()])), strict=True)
-    )
+    results = iter(scan("Comparing", [each for some in passes.values() for each in some]))
+    deltas = {
+        key: _merge_differences([delta for _ in some for delta in next(results)])
+        for key, some in passes.items()
+    }
     changed = []
     for key, path, old, new in arrays:
-        retyped = len({source.spec.dtype for source in passes[key].sources}) > 1
+        retyped = len({source.spec.dtype for source in passes[key][0].sources}) > 1
         if deltas[key].differing or (retyped and not (rtol or atol)):
             changed.append(_row(path, "changed", old, new, deltas[key]))
     changed.sort(key=lambda row: (-row["relative"], -row["largest"]))
@@ -175,6 +178,21 @@ def _comparable(path: Path, a: Any, b: Any) -> list[Source]:
             "second. Save one of them, and compare the other with its path."
         )
     return sources
+
+
+def _passes(sources: list[Source], compare: Callable[..., _Difference]) -> list[Pass]:
+    """Stored objects whose hashes agree are not compared."""
+    a, b = sources
+    if not (isinstance(a, StoredArray) and isinstance(b, StoredArray)):
+        return [Pass(sources, compare)]
+    ours, theirs = a.hashes(), b.hashes()
+    same = [box for box in ours if ours[box] == theirs.get(box)]
+    if not same:
+        return [Pass(sources, compare)]
+    others = [box for box in ours if ours[box] != theirs.get(box)]
+    # If the array has changed, one side of the rest is still read, for the norm in `relative`.
+    rest = Pass([a], lambda box, values: compare(box, values, values), same if others else [])
+    return [Pass(sources, compare, others), rest]
 
 
 def _compare_values(path: Path, a: Any, b: Any, rtol: float, atol: float) -> Record | None:

@@ -28,6 +28,7 @@ class Pass(NamedTuple):
 
     sources: Sequence[Source]
     function: Callable[..., Any]
+    boxes: Sequence[Box] | None = None  # by default, all that can be read
 
 
 def as_tree(source: Any) -> Any:
@@ -66,7 +67,7 @@ def scan(label: str, passes: Sequence[Pass]) -> list[list[Any]]:
         batch: list[tuple[Pass, Box, list[Any], int]] = []
         size = elements = 0
         for each, found in zip(passes, results, strict=True):
-            for box in _blocks(each.sources):
+            for box in _blocks(each.sources, each.boxes):
                 batch.append((each, box, found, len(found)))
                 found.append(None)
                 size += box.size * sum(source.spec.dtype.itemsize for source in each.sources)
@@ -83,10 +84,10 @@ def scan(label: str, passes: Sequence[Pass]) -> list[list[Any]]:
     return results
 
 
-def _blocks(sources: Sequence[Source]) -> Iterator[Box]:
+def _blocks(sources: Sequence[Source], boxes: Sequence[Box] | None) -> Iterator[Box]:
     """Blocks of whole chunks where those are known, so that no chunk is read twice."""
     chunk = sources[0].chunks
-    for region in regions(sources):
+    for region in regions(sources) if boxes is None else boxes:
         if not chunk or region.size <= BLOCK or prod(chunk) > 2 * BLOCK:
             yield from blocks(region, BLOCK)
             continue

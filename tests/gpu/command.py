@@ -22,7 +22,7 @@ from tests.gpu import outcomes
 from tests.gpu.wheels import PYPROJECT, ROOT, install_missing
 
 LOGS = ROOT / "build/gpu"
-PACKAGES = ["numpy", "tensorstore", "zarr", "optree", "ml_dtypes", "fastcrc", "torchao"]
+PACKAGES = ["numpy", "tensorstore", "zarr", "optree", "ml_dtypes", "fastcrc", "xxhash", "torchao"]
 
 
 class Stage(NamedTuple):

@@ -18,7 +18,7 @@ from ..ranks.failures import nested
 from ..ranks.world import TIMEOUT, World, find_world
 from ..storage import commit
 from ..storage.folder import Folder, PathLike, locate
-from ..storage.writer import Values, values_from, write_jobs
+from ..storage.writer import Values, Writer, values_from
 from ..tree import codec
 from ..tree.paths import Globs, Selection
 from ..tree.values import Doc
@@ -26,6 +26,7 @@ from . import background
 from .background import join_background_save
 from .plan import SavePlan, describe_on_all_ranks, plan_save
 from .replicas import Mode
+from .write import Sharing, latest_damage, sharing_text, write_all, write_changed
 
 
 @guarded
@@ -43,6 +44,7 @@ def save(
     replicas: Literal["check", "first"] = "check",
     only: Globs = None,
     skip: Globs = None,
+    base: PathLike | None = None,
 ) -> None:
     """Save `tree` to `path`: durable and visible whole when this returns, or not at all.
 
@@ -57,6 +59,10 @@ def save(
     `only` and `skip` are globs over paths, as in `restore`. One error lists every leaf that cannot
     be stored, with the `skip` that leaves them out.
 
+    With `base`, an earlier checkpoint, the save is incremental: objects whose bytes are the same
+    there are hard-linked, or copied inside the bucket. The new checkpoint is still complete by
+    itself. If `base` does not exist yet, all is written, and later saves can share with this one.
+
     Ranks that hold the same shard compare it. Where declared replicas differ only by rounding, the
     first holder's values are saved, with a warning. Any other difference is an error, unless
     `replicas="first"`.
@@ -64,7 +70,7 @@ def save(
     with begin(find_world(group, collective), "save", timeout) as call:
         require_tree(tree, "save")
         request = Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
-        save_now(call, tree, replace(request, selection=Selection(only, skip)))
+        save_now(call, tree, replace(request.sharing(base), selection=Selection(only, skip)))
 
 
 def begin(world: World, name: str, timeout: float, owner: object = None) -> Call:
@@ -90,6 +96,9 @@ class Request:
     before_begin: Callable[[], Doc] = lambda: None  # gives the manifest's `run`
     after_commit: Callable[[], None] = lambda: None
     selection: Selection | None = None
+    incremental: bool = False
+    base: Folder | None = None
+    on_saved: Callable[[], None] = lambda: None  # called on every rank
     started: float = field(default_factory=time.monotonic)
 
     @staticmethod
@@ -107,6 +116,9 @@ class Request:
             check_memory(memory),
             check_replicas(replicas),
         )
+
+    def sharing(self, base: PathLike | None) -> "Request":
+        return self if base is None else replace(self, incremental=True, base=locate(base))
 
 
 def check_layout(layout: str) -> str:
@@ -129,23 +141,30 @@ def save_now(call: Call, tree: Any, request: Request) -> None:
 
 
 def write_and_commit(call: Call, request: Request, plan: SavePlan, values: Values) -> None:
-    folder, share = request.folder, plan.share
+    folder = request.folder
     with io_timeout(call.timeout):
         begun = _begin_commit(call, request, plan.manifest)
-        jobs = write_jobs(folder, begun.id, begun.generation, share, values)
-        with Progress("Saving", share.nbytes, show=call.world.is_coordinator) as progress:
-            run_jobs(progress.track(jobs, copies=2), share.memory, call)
-            run_jobs(folder.sync(), share.memory, call)
+        writer = Writer(folder, begun.id, begun.generation, plan.share, values)
+        if begun.damage is None:
+            sharing = write_all(call, writer)
+        else:
+            sharing = write_changed(call, writer, request.base, begun.damage)
         # The id says that a rank has come this far, with its files durable.
-        finished = call.gather([begun.id])
+        finished = call.gather([begun.id, sharing])
         if begun.transaction and finished:  # on rank 0
-            if finished.count([begun.id]) < len(finished):
+            if any(message[:1] != [begun.id] for message in finished):
                 raise StateTreeError("Ranks are at different steps of the save, so it was dropped.")
-            begun.transaction.commit(begun.manifest)
+            shared = [Sharing(*message[1]) for message in finished]
+            encoded = begun.manifest
+            if request.incremental:
+                encoded = manifest.with_shared(encoded, sum(each.nbytes for each in shared))
+            begun.transaction.commit(encoded)
             request.after_commit()
         call.broadcast()
+    request.on_saved()
     if call.world.is_coordinator:
-        log_transfer("Saved", plan.nbytes, f"to {folder}", request.started)
+        where = f"to {folder}{sharing_text(request.base, shared)}"
+        log_transfer("Saved", plan.nbytes, where, request.started)
 
 
 class _Begun(NamedTuple):
@@ -153,6 +172,7 @@ class _Begun(NamedTuple):
 
     id: str
     generation: int
+    damage: dict[str, float] | None  # all that the ranks have seen, if the save is incremental
     transaction: commit.Transaction | None
     manifest: bytes
 
@@ -160,21 +180,23 @@ class _Begun(NamedTuple):
 def _begin_commit(call: Call, request: Request, draft: Manifest) -> _Begun:
     """Rank 0 takes the folder, and the others check that they see its in-progress marker."""
     folder, transaction, encoded, answer = request.folder, None, b"", None
-    call.gather()  # so that no rank has failed when the folder is touched
-    if call.world.is_coordinator:
+    # Gathered first, so that no rank has failed when the folder is touched.
+    if seen := call.gather([latest_damage() if request.incremental else {}]):
         record = request.before_begin()
         transaction = commit.Transaction(folder, request.overwrite, call.progress)
         call.on_failure = transaction.abort
         final = replace(
             draft, id=transaction.id, generation=transaction.generation, time=time.time()
         )
+        final.version = 2 if request.incremental else 1
         # Encoded now, so that a tree past the format's limits is refused before any write.
         encoded = manifest.encode(replace(final, metadata=request.metadata, run=record))
-        answer = transaction.id, transaction.generation, transaction.marker, folder.url
-    save_id, generation, marker, url = call.broadcast(answer)
+        damage = latest_damage(each[0] for each in seen) if request.incremental else None
+        answer = transaction.id, transaction.generation, transaction.marker, folder.url, damage
+    save_id, generation, marker, url, damage = call.broadcast(answer)
     if not (transaction or commit.marker_exists(folder, marker)):
         raise StateTreeError(
             f"This rank's {folder} is not the folder that rank {call.world.ranks[0]} sees as "
             f"{url}. All ranks must save to one path, on storage that they share."
         )
-    return _Begun(save_id, generation, transaction, encoded)
+    return _Begun(save_id, generation, damage, transaction, encoded)

@@ -35,6 +35,7 @@ def save_async(
     replicas: Literal["check", "first"] = "check",
     only: Globs = None,
     skip: Globs = None,
+    base: PathLike | None = None,
 ) -> Future[None]:
     """`save` in the background. When this returns the tree may be changed again.
 
@@ -49,7 +50,7 @@ def save_async(
     def request(call: Call) -> Request:
         require_tree(tree, "save_async")
         asked = Request.of(locate(path), overwrite, metadata, layout, memory, replicas)
-        return replace(asked, selection=Selection(only, skip))
+        return replace(asked.sharing(base), selection=Selection(only, skip))
 
     return save_later(find_world(group, collective), "save_async", timeout, tree, request)
 
@@ -90,4 +91,5 @@ def _finish(call: Call, request: Request, copied: tuple[SavePlan, list[Array]] |
     with call:
         if isinstance(copied, Exception):
             raise copied
-        write_and_commit(call, request, copied[0], copied[1].__getitem__)
+        plan, arrays = copied
+        write_and_commit(call, request, plan, lambda numbers: [arrays[n] for n in numbers])

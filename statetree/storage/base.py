@@ -50,7 +50,7 @@ class Base:
             packs = self._places.index(writer).packs
         except (Damaged, OSError) as error:
             self._unreadable.add(writer)
-            self.refusal = f"its index {self._places.index_key(writer)}: {error}"
+            self.refusal = f"{self._places.index_key(writer)}: {error}"
             return None
         with suppress(Damaged, *MALFORMED):
             place = self._places.find(f"{mine.key}{stored.name}", writer)
@@ -95,9 +95,9 @@ def open_base(folder: Folder, damage: Mapping[str, float]) -> Base | str:
     try:
         manifest = read_manifest(folder)
     except (StateTreeError, OSError):
-        return "cannot be read"
+        return "it cannot be read"
     if manifest is None:
-        return "holds no statetree checkpoint"
+        return "it holds no statetree checkpoint"
     if manifest.version == 1:
-        return "is in format 1, which has no hashes"
-    return "has shown damage" if manifest.id in damage else Base(folder, manifest, damage)
+        return "it is in format 1, which has no hashes"
+    return "it has shown damage" if manifest.id in damage else Base(folder, manifest, damage)

@@ -14,7 +14,10 @@ def layout(request):
 
 @pytest.fixture(scope="session")
 def originals(tmp_path_factory):
-    """Holds `LAYOUT/SEED` for the seeds 0 and 1, each saved by three ranks. Not to be changed."""
+    """Holds `LAYOUT/SEED` for the seeds 0 and 1, each saved by three ranks. Not to be changed.
+
+    `incremental/LAYOUT/SEED` is the same in format 2, where 0 shares some of its objects with 1.
+    """
     folder = tmp_path_factory.mktemp("originals")
 
     def save(rank):
@@ -22,6 +25,9 @@ def originals(tmp_path_factory):
         for layout in LAYOUTS:
             for seed in (0, 1):
                 st.save(share(seed, rank, 3), folder / layout / str(seed), layout=layout)
+            base = folder / "incremental" / layout / "1"
+            for seed in (1, 0):
+                st.save(share(seed, rank, 3), base.with_name(str(seed)), layout=layout, base=base)
 
     on_ranks(3, save)
     return folder

@@ -1,4 +1,4 @@
-"""A reader of format 1 that follows docs/format.md and uses nothing of statetree.
+"""A reader of formats 1 and 2 that follows docs/format.md and uses nothing of statetree.
 
 It gives dicts, lists and NumPy arrays, and leaves other tagged values as they are written.
 """
@@ -12,6 +12,7 @@ from math import prod
 import ml_dtypes
 import numpy as np
 from google_crc32c import value as crc32c
+from xxhash import xxh3_128_hexdigest
 
 
 def ceil(a, b):
@@ -26,12 +27,18 @@ def rank_set(pairs):
     return {rank for pair in pairs for rank in range(*pair)}
 
 
+def checked(file):
+    """The JSON in a file that holds its own checksum."""
+    data = file.read_bytes()
+    doc = json.loads(data)
+    blank = data.replace(f'"crc32c":"{doc["crc32c"]}"'.encode(), b'"crc32c":"00000000"', 1)
+    assert crc32c(blank) == int(doc["crc32c"], 16)
+    return doc
+
+
 def read(path):
-    data = (path / "statetree.json").read_bytes()
-    manifest = json.loads(data)
-    assert (manifest["format"], manifest["version"]) == ("statetree", 1)
-    blank = data.replace(f'"crc32c":"{manifest["crc32c"]}"'.encode(), b'"crc32c":"00000000"', 1)
-    assert crc32c(blank) == int(manifest["crc32c"], 16)
+    manifest = checked(path / "statetree.json")
+    assert (manifest["format"], manifest["version"]) in [("statetree", 1), ("statetree", 2)]
     arrays = [Array(path, manifest, entry).read() for entry in manifest["arrays"]]
 
     def tree(doc):
@@ -144,8 +151,9 @@ class Array:
         first = np.array(offset) // object
         for n, step in enumerate(np.ndindex(*ceil(np.add(offset, size), object) - first)):
             key = f"{self.entry['key']}{name}/c/" + "/".join(map(str, first + step))
-            data = self.object(key, holders[(self.entry.get("first", 0) + n) % len(holders)])
-            digest = blake2b(f"{self.manifest['id']}/{key}".encode(), digest_size=8).digest()
+            writer = holders[(self.entry.get("first", 0) + n) % len(holders)]
+            data, origin = self.object(key, writer)
+            digest = blake2b(f"{origin}/{key}".encode(), digest_size=8).digest()
             held = values[span((first + step) * object, object)]
             length = int(prod(chunk)) * values.itemsize
             for number, cell in enumerate(np.ndindex(*ceil(np.array(held.shape), chunk))):
@@ -155,10 +163,20 @@ class Array:
                 target = held[span(np.multiply(cell, chunk), chunk)]
                 stored = np.frombuffer(body, values.dtype).reshape(chunk)
                 target[...] = stored[tuple(map(slice, target.shape))]
+            if self.manifest["version"] == 2:
+                shapes = (list(map(int, shape)) for shape in (held.shape, object, chunk))
+                heading = json.dumps([values.dtype.name, *shapes], separators=(",", ":"))
+                assert origin == xxh3_128_hexdigest(heading.encode() + held.tobytes())
 
     def object(self, key, writer):
-        """The object's bytes, and in a pack whatever follows them."""
+        """The object's bytes, in a pack with whatever follows them, and its stamps' origin."""
+        origin = self.manifest["id"]
+        if self.manifest["version"] == 2:
+            index = checked(self.folder / f"__index/{writer}")
+            assert index["id"] == origin
+            origin, *place = index["objects"][key]
         if self.manifest["layout"] == "directory":
-            return (self.folder / key).read_bytes()
-        number, offset = json.loads((self.folder / f"packs/{writer}/index").read_bytes())[key]
-        return (self.folder / f"packs/{writer}/{number}").read_bytes()[offset:]
+            return (self.folder / key).read_bytes(), origin
+        if self.manifest["version"] == 1:
+            place = json.loads((self.folder / f"packs/{writer}/index").read_bytes())[key]
+        return (self.folder / f"packs/{writer}/{place[0]}").read_bytes()[place[1] :], origin

@@ -40,9 +40,15 @@ def _swap(file, dice, folder, other):
     twin.write_bytes(ours)
 
 
+def _counterpart(file, folder, other):
+    """The other save's file of that name. Format 2's packs have new names, so one of theirs."""
+    same = other / file.relative_to(folder)
+    return same if same.exists() else min(same.parent.iterdir())
+
+
 def _splice(file, dice, folder, other):
     """As a copy leaves it that was cut short while it wrote over an older checkpoint."""
-    at, older = dice.randrange(file.stat().st_size), other / file.relative_to(folder)
+    at, older = dice.randrange(file.stat().st_size), _counterpart(file, folder, other)
     file.write_bytes(file.read_bytes()[:at] + older.read_bytes()[at:])
 
 
@@ -54,7 +60,7 @@ DAMAGES = {
     "overwritten in part": _overwrite_a_range,
     "swapped": _swap,
     "of another save": lambda file, dice, at, other: shutil.copy(
-        other / file.relative_to(at), file
+        _counterpart(file, at, other), file
     ),
     "half of another save": _splice,
 }
@@ -118,13 +124,15 @@ def damage_at_random(originals, tmp_path, count):
     return outcomes
 
 
-def test_random_damage_never_gives_a_wrong_value(originals, tmp_path):
-    assert damage_at_random(originals, tmp_path, 100)["named"] > 50
+@pytest.mark.parametrize("mode", ["", "incremental"])
+def test_random_damage_never_gives_a_wrong_value(originals, mode, tmp_path):
+    assert damage_at_random(originals / mode, tmp_path, 100)["named"] > 50
 
 
 @pytest.mark.soak
-def test_a_thousand_random_damages_never_give_a_wrong_value(originals, tmp_path):
-    found = damage_at_random(originals, tmp_path, 1000)
+@pytest.mark.parametrize("mode", ["", "incremental"])
+def test_a_thousand_random_damages_never_give_a_wrong_value(originals, mode, tmp_path):
+    found = damage_at_random(originals / mode, tmp_path, 1000)
     print(
         f"\n{found.total():,} damages, no wrong value: {found['named']} named their leaves, "
         f"{found['refused']} were refused at open, {found['reported']} hit only a Zarr group and "

@@ -150,7 +150,7 @@ PORT, PHASE, SEED, OVERWRITTEN, SAVED, KILLED = range(6)
 PHASES = ["starting", "an overwrite", "a run's save"]
 
 
-def job(folder, rank, ranks, layout, board, rounds):
+def job(folder, rank, ranks, layout, incremental, board, rounds):
     """One rank of a job that overwrites one checkpoint and saves to a run, and tells `board`."""
     import torch.distributed as dist
 
@@ -162,11 +162,15 @@ def job(folder, rank, ranks, layout, board, rounds):
         tell(PORT, store.port)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     try:
-        with st.Run(folder / "run", keep=1, layout=layout, background=first % 2 == 0) as run:
+        options = {"layout": layout, "background": first % 2 == 0, "incremental": incremental}
+        with st.Run(folder / "run", keep=1, **options) as run:
+            if incremental:
+                run.restore({"seed": 0}, only="seed")  # so that its first save has a base
             for seed in range(first, first + rounds):
                 tell(PHASE, 1)
                 tree = share(seed, rank, ranks)
-                st.save(tree, folder / "one", overwrite=True, layout=layout)
+                base = folder / "one" if incremental else None
+                st.save(tree, folder / "one", overwrite=True, layout=layout, base=base)
                 tell(OVERWRITTEN, seed)
                 tell(PHASE, 2)
                 run.save(seed, tree)
@@ -179,11 +183,12 @@ def job(folder, rank, ranks, layout, board, rounds):
             raise
 
 
-def run_job(folder, ranks, layout, board, dice, lifetime):
+def run_job(folder, ranks, layout, incremental, board, dice, lifetime):
     """Kill a job after `lifetime` seconds of saving, or let it save once. Gives the seconds."""
     board[PORT] = board[PHASE] = board[KILLED] = 0
     rounds = 1 if lifetime is None else 50
-    pids = [fork(job, folder, rank, ranks, layout, board, rounds) for rank in range(ranks)]
+    work = ranks, layout, incremental, board, rounds
+    pids = [fork(job, folder, rank, *work) for rank in range(ranks)]
     try:
         deadline = time.monotonic() + 100
         while not board[PHASE]:
@@ -205,11 +210,11 @@ def run_job(folder, ranks, layout, board, dice, lifetime):
     return time.monotonic() - started
 
 
-def kill_at_random(rank, folder, kills):
+def kill_at_random(rank, folder, kills, incremental):
     import_everything(folder / "none")
     use_tiny_chunks()
     board, dice = memoryview(mmap.mmap(-1, 64)).cast("q"), random.Random(kills)
-    settings, seconds, outcomes = list(product((1, 2, 3), LAYOUTS)), {}, Counter()
+    settings, seconds, outcomes = list(product((1, 2, 3), LAYOUTS, [incremental])), {}, Counter()
     while (done := outcomes.total()) < kills:
         setting = settings[done % len(settings)]
         if setting not in seconds or dice.random() < 0.05:
@@ -222,17 +227,19 @@ def kill_at_random(rank, folder, kills):
         assert found[0] >= known[0] and found[1] >= known[1], "a checkpoint was lost"
         outcomes["a clean-up" if found != known else PHASES[board[PHASE]]] += 1
         board[OVERWRITTEN], board[SAVED], board[SEED] = *found, max(found) + 1
-    run_job(folder, 2, "auto", board, dice, None)
+    run_job(folder, 2, "auto", incremental, board, dice, None)
     assert_tidy(folder, board[SAVED])
     return outcomes
 
 
-def test_kills_at_random_moments_lose_no_checkpoint(tmp_path):
-    on_ranks(1, kill_at_random, tmp_path, 12, group=False)
+@pytest.mark.parametrize("incremental", [False, True])
+def test_kills_at_random_moments_lose_no_checkpoint(tmp_path, incremental):
+    on_ranks(1, kill_at_random, tmp_path, 12, incremental, group=False)
 
 
 @pytest.mark.soak
-def test_a_thousand_kills_at_random_moments_lose_no_checkpoint(tmp_path):
-    (outcomes,) = on_ranks(1, kill_at_random, tmp_path, 1000, group=False, timeout=7200)
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_thousand_kills_at_random_moments_lose_no_checkpoint(tmp_path, incremental):
+    (outcomes,) = on_ranks(1, kill_at_random, tmp_path, 1000, incremental, group=False, timeout=7200)
     during = ", ".join(f"{kills} during {phase}" for phase, kills in outcomes.most_common())
     print(f"\n{outcomes.total():,} kills on 1 to 3 ranks, nothing lost or wrong: {during}")

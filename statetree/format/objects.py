@@ -121,7 +121,9 @@ def seal_in(first_trailer: Array) -> int:
     return int(stamp - crc) % 2**64
 
 
-def encode(out: Array, writes: Sequence[Write], values: Sequence[Array], origins: Sequence[str]) -> None:
+def encode(
+    out: Array, writes: Sequence[Write], values: Sequence[Array], origins: Sequence[str]
+) -> None:
     """Fill `out` with these objects, end to end."""
     view, at = out.data, 0
     for (_, entry, stored), array, origin in zip(writes, values, origins, strict=True):

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from ..arrays.jobs import MEMORY, check_memory, io_timeout, run_jobs, without_gc
+from ..arrays.jobs import MEMORY, check_memory, io_timeout, without_gc
 from ..errors import StateTreeError
 from ..format import manifest
 from ..format.manifest import Manifest
 from ..interrupts import guarded, outer_frames
 from ..live.capture import require_tree
-from ..progress import Progress, log_transfer
+from ..progress import log_transfer
 from ..ranks.call import Call
 from ..ranks.failures import nested
 from ..ranks.world import TIMEOUT, World, find_world

@@ -66,6 +66,9 @@ class Unsynced:
             key = key.rpartition("/")[0]
             self._keys.add(key)
 
+    def discard(self, key: str) -> None:
+        self._keys.discard(key)
+
     def jobs(self) -> Iterator[Job]:
         """Yield the jobs that make every added file durable."""
         # Flushing along the way was measured too, and made a 15 GB save a quarter slower.

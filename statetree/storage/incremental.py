@@ -1,4 +1,4 @@
-"""Writes a rank's share in format 2: it hashes each object, and writes those that the base lacks."""
+"""Writes a rank's share in format 2: hashes each object, and writes what the base lacks."""
 
 import secrets
 from collections import defaultdict

@@ -217,6 +217,7 @@ class LocalFolder(Folder):
     def delete(self, keys: Iterable[str]) -> None:
         top = False
         for key in keys:
+            self._unsynced.discard(key)
             with suppress(FileNotFoundError):
                 os.unlink(self._path(key))
                 top |= "/" not in key

@@ -17,8 +17,8 @@ from ..errors import CorruptError, Damaged
 from ..format import manifest as manifests
 from ..format import objects
 from ..format.form import Entry, Form, Tile
-from ..format.manifest import MANIFEST, MAX_BYTES, Manifest, excess_of
-from ..format.objects import index_name, pack_name, tile_json
+from ..format.manifest import MANIFEST, Manifest
+from ..format.objects import tile_json
 from ..sharding.box import Box, Shape, flat_span, unflatten
 from ..sharding.spec import Spec
 from ..tree import codec
@@ -27,8 +27,8 @@ from ..tree.paths import shown
 from ..tree.ties import note_ties
 from ..tree.values import Doc, dumps, from_base64
 from .fetch import Fetch, Span, spans
-from .places import Place, Places, writer_of
 from .folder import Folder, read_save_id
+from .places import Place, Places, writer_of
 
 _FEW = 8  # spans, up to which those of a region are remembered
 _REMEMBERED = 1024
@@ -208,7 +208,9 @@ class StoredArray(LazyArray):
             file, start, origin = self.place_of(span)
             seal = objects.seal(origin, f"{self.entry.key}{span.name}")
             target = into[span.run.target]
-            jobs.append(Fetch(self.stored.folder, file, start, span, target, seal, self, self._once))
+            jobs.append(
+                Fetch(self.stored.folder, file, start, span, target, seal, self, self._once)
+            )
         return jobs
 
     def place_of(self, span: Span) -> Place:

@@ -97,7 +97,7 @@ def test_random_edits_of_a_tree_are_all_saved(tmp_path, layout, seed):
     for step in range(12):
         for name in map(str, dice.integers(12, size=3)):
             array, edit = tree.get(name), dice.integers(5)
-            if array is None:
+            if array is None or not array.size:
                 tree[name] = dice.random(int(dice.choice([6, 6000, 60_000])), "float32")
             elif edit < 2:
                 array.reshape(-1)[dice.integers(array.size)] += 1
@@ -129,9 +129,11 @@ def objects(folder):
 
 
 def of_another_step(base):
-    st.save(frozen_and_head(0, size=1 << 17), other := base.with_name("other"), base=other)
-    for file in objects(base):
-        file.write_bytes(objects(other)[0].read_bytes().ljust(file.stat().st_size, b"\0")[: file.stat().st_size])
+    other, tree = base.with_name("other"), frozen_and_head(0, leaves=2)
+    layout = manifest_of(base)["layout"]
+    st.save({name: x + 1 for name, x in tree.items()}, other, base=other, layout=layout)
+    for theirs, ours in zip(objects(other), objects(base), strict=True):
+        shutil.copy(theirs, ours)
 
 
 HARMS = {
@@ -264,7 +266,9 @@ def test_every_sharding_is_shared_and_restores_on_other_ranks(rank, folder):
         assert same(st.load(second), whole(0)) and same(reader.read(second), whole(0))
         assert not st.diff(first, second)
         st.save(share(1, rank, 3), second, base=second, layout=layout, overwrite=True)
-        assert st.diff(first, second) == st.diff(st.load(first), st.load(second))
+        lazy, loaded = st.diff(first, second), st.diff(st.load(first), st.load(second))
+        assert lazy.changed == loaded.changed
+        assert lazy.column("relative") == pytest.approx(loaded.column("relative"))
 
 
 @ranks

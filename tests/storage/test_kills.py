@@ -240,6 +240,8 @@ def test_kills_at_random_moments_lose_no_checkpoint(tmp_path, incremental):
 @pytest.mark.soak
 @pytest.mark.parametrize("incremental", [False, True])
 def test_a_thousand_kills_at_random_moments_lose_no_checkpoint(tmp_path, incremental):
-    (outcomes,) = on_ranks(1, kill_at_random, tmp_path, 1000, incremental, group=False, timeout=7200)
+    (outcomes,) = on_ranks(
+        1, kill_at_random, tmp_path, 1000, incremental, group=False, timeout=7200
+    )
     during = ", ".join(f"{kills} during {phase}" for phase, kills in outcomes.most_common())
     print(f"\n{outcomes.total():,} kills on 1 to 3 ranks, nothing lost or wrong: {during}")

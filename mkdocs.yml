@@ -6,6 +6,7 @@ nav:
   - concepts.md
   - bridges.md
   - runs.md
+  - incremental.md
   - trainers.md
   - Migrating from DCP and torch.save: other-formats.md
   - Migrating from FSDP1: state-dicts.md

@@ -7,13 +7,25 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 
-from . import convert, inspection, layouts, report, reshard, round_trip, scale, speed, wrappers
+from . import (
+    convert,
+    incremental,
+    inspection,
+    layouts,
+    report,
+    reshard,
+    round_trip,
+    scale,
+    speed,
+    wrappers,
+)
 from .states import WORK
 
 BENCHMARKS: dict[str, Callable[[str, int], str]] = {
     "speed-gpt2": speed.gpt2,
     "speed-small": speed.small,
     "speed-training": speed.training,
+    "incremental": incremental.run,
     **{
         f"{work}-{ranks}-{place}": partial(round_trip.run, work, ranks, place)
         for place in ("disk", "s3")

@@ -1,4 +1,4 @@
-"""Format 1 stays readable: by statetree, and by a reader that knows only docs/format.md."""
+"""Each format stays readable: by statetree, and by a reader that knows only docs/format.md."""
 
 import json
 import re
@@ -16,9 +16,9 @@ from tests.storage.samples import bits, manifest_of, same, whole
 PAGE = (Path(__file__).parents[2] / "docs/format.md").read_text()
 
 
-@pytest.fixture
-def old(layout, path):
-    return golden.unpack(layout, path)
+@pytest.fixture(params=[1, 2], ids="format{}".format)
+def old(request, layout, path):
+    return golden.unpack(layout, path, request.param)
 
 
 def assert_arrays_are_golden(tree):

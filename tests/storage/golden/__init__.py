@@ -1,4 +1,4 @@
-"""Checkpoints that format 1's first release wrote, and what is in them. They must open for ever.
+"""Checkpoints that each format's first release wrote, and what is in them. They must open for ever.
 
 `write` made the archives, and `digests.json` from PyTorch's and torchao's own values. Never write
 them again: a later format adds its own beside them.
@@ -69,8 +69,8 @@ def digest(array):
     return sha256(np.asarray(array).tobytes()).hexdigest()
 
 
-def write(rank, folder):
-    """To be run on two ranks."""
+def write(rank, folder, version):
+    """To be run on two ranks. Format 2's checkpoint shares all but one array with its base."""
     import torch
     import torch.distributed as dist
     from torch.distributed.fsdp import fully_shard
@@ -105,12 +105,15 @@ def write(rank, folder):
             tree[name] = {"optim": st.capture(live)["optim"]}
     use_tiny_chunks()
     for layout in LAYOUTS:
-        st.save(tree, folder / layout, layout=layout, metadata=METADATA)
+        base = folder / f"base-{layout}" if version == 2 else None
+        if base:
+            st.save(tree | {"point": Point(1, np.ones(2, int))}, base, layout=layout, base=base)
+        st.save(tree, folder / layout, layout=layout, metadata=METADATA, base=base)
         if rank == 0:
-            shutil.make_archive(HERE / f"format1-{layout}", "gztar", folder / layout)
+            shutil.make_archive(HERE / f"format{version}-{layout}", "gztar", folder / layout)
             (HERE / "digests.json").write_text(json.dumps(digests, indent=1) + "\n")
 
 
-def unpack(layout, folder):
-    shutil.unpack_archive(HERE / f"format1-{layout}.tar.gz", folder, filter="data")
+def unpack(layout, folder, version=1):
+    shutil.unpack_archive(HERE / f"format{version}-{layout}.tar.gz", folder, filter="data")
     return folder

@@ -9,6 +9,7 @@ from functools import partial
 
 from . import (
     convert,
+    incremental,
     inspection,
     layouts,
     report,
@@ -25,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[str, int], str]] = {
     "speed-gpt2": speed.gpt2,
     "speed-small": speed.small,
     "speed-training": speed.training,
+    "incremental": incremental.run,
     **{
         f"{work}-{ranks}-{place}": partial(round_trip.run, work, ranks, place)
         for place in ("disk", "s3")

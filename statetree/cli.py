@@ -28,8 +28,9 @@ from .tree.outline import describe, outline, printable, sharding_text
 from .tree.paths import Path, text
 from .tree.states import ModelState
 from .view.diff import diff as compute_diff
+from .view.run import written_at
 from .view.shell import print_error, print_json, print_lines, print_table, print_warning
-from .view.stats import COLUMNS, select_leaves
+from .view.stats import COLUMNS, NO_UPDATE, select_leaves
 from .view.stats import stats as compute_stats
 from .view.table import Record, Table
 
@@ -106,7 +107,8 @@ def ls(
     """List a checkpoint's leaves, or a run's steps. No array is read."""
     only = _all_globs(globs, only)
     if step is None and not (only or skip) and (steps := _steps(path)):
-        rows = [_step_row(found) for found in sorted(steps, key=lambda found: found.number)]
+        steps.sort(key=lambda found: found.number)
+        rows = [_step_row(found, locate(path).address) for found in steps]
         print_table(Table(("step", "state", "time", "metric"), rows), json, csv)
         return
     rows = [_leaf_row(*pair) for pair in select_leaves(_open(path, step), only, skip)]
@@ -161,6 +163,8 @@ def stats(
     if sort is not None:
         Table(COLUMNS, []).sort(sort)  # a mistyped column should not cost a pass over the data
     table = compute_stats(_open(path, step), _all_globs(globs, only), skip=skip)
+    if sort == "update" and all(update is None for update in table.column(sort)):
+        print_warning(f"No array has an update to sort by. {NO_UPDATE}")
     print_table(table if sort is None else table.sort(sort), json, csv)
 
 
@@ -338,8 +342,9 @@ def _require_step(path: str, step: int) -> Step:
     return steps[step]
 
 
-def _step_row(step: Step) -> Record:
-    time = datetime.fromtimestamp(step.time, UTC).isoformat("T", "seconds") if step.time else None
+def _step_row(step: Step, run: str) -> Record:
+    at = written_at(step, run)
+    time = datetime.fromtimestamp(at, UTC).isoformat("T", "seconds") if at else None
     return {"step": step.number, "state": step.state, "time": time, "metric": step.metric}
 
 

@@ -258,4 +258,11 @@ def _not_a_checkpoint(folder: Folder) -> Exception:
             f"{folder} is a run folder, not a checkpoint. Name one of its steps, such as "
             f"{folder}/{inside}, or use statetree.Run({folder.url!r})."
         )
+    if others := [
+        name for name in names if name.startswith(("checkpoint-", "step", "global_step"))
+    ]:
+        return FileNotFoundError(
+            f"There is no checkpoint at {folder}, but it holds {max(others)}. Name one step, or "
+            f"use statetree.Run({folder.url!r})."
+        )
     return FileNotFoundError(f"There is no checkpoint at {folder}: it has no {MANIFEST}.")

@@ -23,6 +23,7 @@ from .ties import tie_key, untie_copies
 _MAX_LINES = 80
 _MAX_CHARS = 160  # characters shown of a name or a value
 _MAX_DOTS = 8  # levels that one name is split into
+_LAST_ENTRIES = 3  # those shown of a log
 _NUMBERED = re.compile(r"(\D*)\d{1,9}", re.ASCII)
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _MAX_CHARS
@@ -96,6 +97,8 @@ def summarize(tree: Any, most: int | None, nest: bool = True) -> Row:
         return _array_row(leaf, None if first is path else first, in_model.get(path, False))
 
     def node_row(_: Path, node: Any, rows: dict[Hashable, Row]) -> Row:
+        if _is_log(node):
+            return _log_row(node, len(node) if most is None else _LAST_ENTRIES)
         entries = []
         for key, row in rows.items():
             row.key = _shortened(key if isinstance(key, str) and key else describe(key))
@@ -190,6 +193,27 @@ def _children(_: Path, node: Any) -> Children | None:
     if below and type(node) in (list, tuple):
         return below if any(_is_array(x) or children(x) for x in node) else None
     return below or None
+
+
+def _is_log(node: Any) -> bool:
+    """Whether `node` is a long list of dicts of numbers and text, as a trainer's log is."""
+    return (
+        type(node) is list
+        and len(node) > 2 * _LAST_ENTRIES
+        and all(isinstance(entry, dict) for entry in node)
+        and all(isinstance(x, int | float | str | None) for entry in node for x in entry.values())
+    )
+
+
+def _log_row(log: list[dict[Any, Any]], last: int) -> Row:
+    """One line for each of the `last` entries."""
+    rows = []
+    for number, entry in list(enumerate(log))[-last:]:
+        values = (f"{x:.6g}" if isinstance(x, float) else describe(x) for x in entry.values())
+        line = ", ".join(f"{key}={value}" for key, value in zip(entry, values, strict=True))
+        rows.append(_with_signature(Row(str(number), str(number), printable(line))))
+    shown = f", the last {last} shown" * (last < len(log))
+    return _parent(Row("", "", f"{len(log):,} entries{shown}"), rows)
 
 
 def _array_row(leaf: Any, tied_to: Path | None, is_parameter: bool) -> Row:

@@ -20,6 +20,7 @@ from ..tree.opaque import Opaque
 from ..tree.outline import describe
 from ..tree.paths import Globs, Path, Selection, shown, text
 from ..tree.values import Unstorable, dumps, encode_value
+from .logged import LOG
 from .scan import Pass, as_real, as_tree, ratio, regions, require_source, scan, strips, sum_squares
 from .table import Record, Table
 
@@ -73,6 +74,7 @@ class Diff(Table):
     def _groups(self) -> dict[str, list[Record]]:
         model = [row for row in self if row["path"] in self._model]
         rest = [row for row in self if row["path"] not in self._model]
+        rest.sort(key=lambda row: row["path"].startswith(LOG))  # it grows at every step
         if not (model and rest):
             return super()._groups()
         return {f"Model: {_counted(model)}": model, f"Outside the model: {_counted(rest)}": rest}

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..arrays.source import widened
 from ..errors import StateTreeError
 from ..progress import Progress
 from ..tree.paths import Globs, Path, Selection, shown, text
+from .logged import logged_at
 from .stats import STATISTICS, leaves_by_rank, measure
 from .table import Record, Table
 
@@ -69,7 +71,9 @@ def _read_steps(
         for step in numbers:
             try:
                 tree, opened = run.open(step), True
-                values = read(tree, [pair for pair in leaves_by_rank(tree) if pair[0] in selection])
+                logs = [((k,), v) for k, v in logged_at(tree, step).items() if k not in tree]
+                leaves = chain(leaves_by_rank(tree), logs)
+                values = read(tree, [pair for pair in leaves if pair[0] in selection])
                 rows += [{"step": step, "path": text(p), "value": v} for p, v in values.items()]
             except (StateTreeError, FileNotFoundError) as error:
                 if steps is not None:

@@ -43,12 +43,14 @@ def tree_html(tree: Any) -> str:
 
 
 def _opened(root: Row) -> set[int]:
-    """As many levels as fit on a screen."""
+    """As many levels as fit on a screen: first of the model, and then of each other part."""
     opened: set[int] = set()
-    level, shown = root.below, len(root.below)
-    while level and (shown := shown + sum(len(row.below) for row in level)) <= _OPEN:
-        opened.update(map(id, level))
-        level = [inner for row in level for inner in row.below]
+    model = [row for row in root.below if row.parameters]
+    shown = len(root.below)
+    for level in (model, *([row] for row in root.below if not row.parameters)):
+        while level and shown + (more := sum(len(row.below) for row in level)) <= _OPEN:
+            opened.update(map(id, level))
+            level, shown = [inner for row in level for inner in row.below], shown + more
     return opened
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import textwrap
 import threading
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from ..tree.outline import printable
 from ..tree.paths import Globs
 from .history import statistic_history
 from .scan import Pass, as_real, require_source, scan
-from .stats import Summary, merge_summaries, summarize
+from .stats import NO_UPDATE, Summary, merge_summaries, summarize
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -101,7 +102,8 @@ def norms(
     """A statistic of each chosen array at each step of a run: layers down, steps across.
 
     If `relative`, a row is divided by its first value that is not 0, so that layers of different
-    sizes share one scale. A cell is green where the array holds a NaN or an infinity.
+    sizes share one scale. A cell is green where the array holds a NaN or an infinity. If there
+    is no room to name every row, those that moved most are named.
     """
     run = run if isinstance(run, Run) else Run(run, collective=False)
     if not run.steps():
@@ -111,16 +113,20 @@ def norms(
     is_new_figure, ax = ax is None, _axes(ax)
     rows = statistic_history(run, only, stat, skip)
     if not rows:
-        raise ValueError(f"The run has no array with a {stat} to draw.")
-    paths, steps = (
-        {v: i for i, v in enumerate(dict.fromkeys(rows.column(c)))} for c in ("path", "step")
-    )
+        why = f" {NO_UPDATE}" * (stat == "update")
+        raise ValueError(f"The run has no array whose {stat} could be drawn.{why}")
+    paths = {path: i for i, path in enumerate(_in_layer_order(rows.column("path")))}
+    steps = {step: i for i, step in enumerate(dict.fromkeys(rows.column("step")))}
     image, absent = np.zeros((len(paths), len(steps))), np.ones((len(paths), len(steps)), bool)
     for row in rows:
         at = paths[row["path"]], steps[row["step"]]
         image[at], absent[at] = row["value"], False
-    if is_new_figure:  # tall enough for every row to have its pixels
-        ax.figure.figure.set_figheight(min(max(4.8, len(paths) / 30), 200))
+    room = _LABELS
+    if is_new_figure:  # tall enough for the labels, and for every row to have its pixels
+        room = 2 * _LABELS
+        height = max(4.8, 0.8 + min(len(paths), room) / 6, len(paths) / 30)
+        ax.figure.figure.set_size_inches(9, min(height, 200))
+    labelled = _rows_to_label(image, absent, room)
     if relative:
         for line in image:
             line /= next((abs(value) for value in line if value and math.isfinite(value)), 1.0)
@@ -131,12 +137,32 @@ def norms(
     _show(ax, np.where(absent, np.nan, image), "magma", label, norm=scale)
     if absent.any():
         ax.imshow(np.where(absent, 0.5, np.nan), "gray", vmin=0, vmax=1, aspect="auto")
-    for axis, names, most in ((ax.yaxis, paths, _LABELS), (ax.xaxis, steps, 10)):
-        every = math.ceil(len(names) / most)
-        labels = [printable(name)[-60:] for name in names][::every]
-        axis.set_ticks(range(0, len(names), every), labels, parse_math=False, fontsize="small")
+    columns = list(range(0, len(steps), math.ceil(len(steps) / 10)))
+    for axis, names, ticks in ((ax.yaxis, [*paths], labelled), (ax.xaxis, [*steps], columns)):
+        labels = [printable(names[tick])[-60:] for tick in ticks]
+        axis.set_ticks(ticks, labels, parse_math=False, fontsize="small")
     ax.set_xlabel("step")
     return ax
+
+
+def _in_layer_order(listed: list[str]) -> list[str]:
+    """A safetensors file has its names in alphabetical order, with layer 10 before layer 2."""
+    paths = list(dict.fromkeys(listed))
+    if paths == sorted(paths):
+        paths.sort(key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), path))
+    return paths
+
+
+def _rows_to_label(image: Array, absent: Array, room: int) -> list[int]:
+    """At most `room` rows, far enough apart. Those that moved most are the first to be chosen."""
+    sizes = np.ma.array(np.abs(image), mask=absent)
+    with np.errstate(all="ignore"):
+        moved = sizes.max(1).filled(0) / np.ma.masked_equal(sizes, 0).min(1).filled(1)
+    gap, chosen = math.ceil(len(image) / room), list[int]()
+    for row in np.argsort(-np.nan_to_num(moved, nan=np.inf), kind="stable").tolist():
+        if all(abs(row - other) >= gap for other in chosen):
+            chosen.append(row)
+    return sorted(chosen)
 
 
 def _source(leaf: Any) -> Source:

@@ -13,6 +13,7 @@ from ..restoring.open import Checkpoint
 from ..run.steps import Step, resumable
 from ..tree.nodes import walk
 from ..tree.outline import printable
+from .logged import best_step, logged_at
 from .table import Record, Table
 
 if TYPE_CHECKING:
@@ -50,6 +51,10 @@ def _table(run: "Run") -> Table:
     whole = [step for step in resumable(steps) if step.state == "whole"]
     marks = {"latest": whole[-1] if whole else None}
     marks["best"] = run._retention.pick_best(whole) if run._retention.best else None
+    if whole and not marks["best"]:
+        with suppress(OSError, StateTreeError):
+            best = best_step(whole[-1].open(run._folder.address))
+            marks["best"] = next((step for step in whole if step.number == best), None)
     steps = sorted(steps, key=lambda step: step.number)
     shown = [step for step in steps[:-_SHOWN] if step in marks.values()] + steps[-_SHOWN:]
     rows = [_row(run, step, [mark for mark in marks if marks[mark] == step]) for step in shown]
@@ -62,33 +67,30 @@ def _table(run: "Run") -> Table:
 
 def _row(run: "Run", step: Step, notes: list[str]) -> Record:
     row: Record = dict.fromkeys(_COLUMNS) | {"step": step.number, "metric": step.metric}
-    where, time = run._folder.address, step.time
+    where = run._folder.address
+    time = written_at(step, where)
     if step.state != "whole":
         notes = [step.state]
     else:
         try:
             checkpoint = step.open(where)
-            row |= {"size": size_text(_size(checkpoint)), **_logged(checkpoint, step.number)}
+            logged = logged_at(checkpoint, step.number)
+            row |= {"size": size_text(_size(checkpoint)), **{k: logged.get(k) for k in _LOGGED}}
         except (OSError, StateTreeError):
             notes = [*notes, "cannot be opened"]
-    if step.names:
-        row["name"] = ", ".join(step.names)
-        with suppress(OSError):  # a bucket does not tell
-            time = os.path.getmtime(f"{where}/{step.names[0]}")
+    row["name"] = ", ".join(step.names) or None
     with suppress(OverflowError, OSError, ValueError):
         row["time"] = datetime.fromtimestamp(time).isoformat(" ", "seconds") if time else None
     return row | {"note": ", ".join(notes) or None}
 
 
+def written_at(step: Step, run: str) -> float:
+    """When the step was saved; 0 if that is not known, as for another tool's in a bucket."""
+    with suppress(OSError):
+        return step.time or (os.path.getmtime(f"{run}/{step.names[0]}") if step.names else 0.0)
+    return 0.0
+
+
 def _size(checkpoint: Checkpoint) -> int:
     arrays = {identity(leaf): leaf for _, leaf in walk(checkpoint) if isinstance(leaf, Source)}
     return sum(array.spec.nbytes for array in arrays.values())
-
-
-def _logged(checkpoint: Checkpoint, number: int) -> Record:
-    """The losses that a Hugging Face Trainer logged at this very step."""
-    try:
-        entries = [e for e in checkpoint["trainer_state"]["log_history"] if e["step"] == number]
-        return {name: entry[name] for entry in entries for name in _LOGGED if name in entry}
-    except (LookupError, TypeError):
-        return {}

@@ -31,6 +31,10 @@ from .table import Record, Table
 
 STATISTICS = ("min", "max", "mean", "std", "norm", "zeros", "nans", "infs", "update")
 COLUMNS = ("path", "dtype", "shape", *STATISTICS)
+NO_UPDATE = (
+    "That takes Adam's state under the names of its parameters. torch.save and the stock Hugging "
+    "Face Trainer key it by position: restore it into a model and its optimizer, and pass those."
+)
 
 
 class Summary(NamedTuple):

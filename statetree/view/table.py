@@ -22,7 +22,8 @@ _SHOWN = 60
 _STYLE = (
     "<style>.st-table{border-collapse:collapse;color:inherit;font:12px/1.5 ui-monospace,monospace}"
     ".st-table td,.st-table th{padding:1px 8px;text-align:right;white-space:pre}"
-    ".st-table .st-text{text-align:left}.st-table th{border-bottom:1px solid #8888}"
+    ".st-table .st-text{text-align:left!important}"  # or JupyterLab's own rule would win
+    ".st-table th{border-bottom:1px solid #8888}"
     ".st-table caption{text-align:left;padding:2px 8px;caption-side:top;color:inherit}"
     ".st-table tbody th{padding-top:8px}"
     ".st-table tbody tr:nth-child(odd){background:#8881}</style>"

@@ -1,7 +1,9 @@
-"""A stand-in for Google Cloud Storage on loopback: the four calls of its JSON API that we use.
+"""A stand-in for Google Cloud Storage on loopback: the calls that we use.
 
-It answers as tensorstore expects and is no real server, so it shows only that our side holds
-together. A fixed token keeps tensorstore from looking for credentials.
+Those are four of its JSON API, for tensorstore, and three of its XML API, for obstore.
+
+It answers as those two expect and is no real server, so it shows only that our side holds
+together. A fixed token keeps them from looking for credentials.
 """
 
 import json
@@ -10,10 +12,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qsl, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 import pytest
 
 PAGE = 5
+_DATE = "<LastModified>2026-01-01T00:00:00Z</LastModified>"
 
 
 class Bucket(ThreadingHTTPServer):
@@ -53,6 +57,33 @@ class Bucket(ThreadingHTTPServer):
         headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
         return 206, headers, part
 
+    def answer_xml(self, method, name, query, source):
+        if status := self.fault(method, name):
+            return status, {}, b""
+        if not name:
+            return 200, {}, self._level(query).encode()
+        generation, data = self.objects.get(source or name, (0, None))
+        if data is None:
+            return 404, {}, b""
+        if source:
+            self.objects[name] = next(self.generations), data
+            return 200, {}, b""
+        return 200, {"ETag": generation, "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}, data
+
+    def _level(self, query):
+        prefix, start = query.get("prefix", ""), int(query.get("continuation-token", 0))
+        below = (name.removeprefix(prefix) for name in self.objects if name.startswith(prefix))
+        names = sorted({prefix + "".join(name.partition("/")[:2]) for name in below})
+        page = [
+            f"<CommonPrefixes><Prefix>{escape(name)}</Prefix></CommonPrefixes>"
+            if name.endswith("/")
+            else f"<Contents><Key>{escape(name)}</Key><Size>0</Size>{_DATE}</Contents>"
+            for name in names[start : start + PAGE]
+        ]
+        if names[start + PAGE :]:
+            page.append(f"<NextContinuationToken>{start + PAGE}</NextContinuationToken>")
+        return f"<ListBucketResult>{''.join(sorted(page))}</ListBucketResult>"
+
     def _facts(self, name):
         generation, data = self.objects[name]
         return {"name": name, "generation": str(generation), "size": str(len(data))}
@@ -75,16 +106,21 @@ class _Handler(BaseHTTPRequestHandler):
         name = query.get("name") or unquote(url.path.partition("/o/")[2])
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.lock:
-            status, headers, data = self.server.answer(
-                self.command, name, query, self.headers.get("Range"), body
-            )
+            if "/storage/v1/" in url.path:
+                answer = self.server.answer(self.command, name, query, self.headers["Range"], body)
+            else:
+                source = unquote(self.headers.get("x-goog-copy-source", "")).partition("/")[2]
+                name = unquote(url.path[1:].partition("/")[2])
+                answer = self.server.answer_xml(self.command, name, query, source)
+        status, headers, data = answer
         self.send_response(status)
         for header, value in (headers | {"Content-Length": len(data)}).items():
             self.send_header(header, str(value))
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
-    do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def log_message(self, *_):
         pass

@@ -106,6 +106,22 @@ def memory_limit() -> int:
     return pool.memory if pool else MEMORY
 
 
+def call_timeout() -> float | None:
+    """The `timeout` of the call that this thread works for, if that has one."""
+    pool: _Pool | None = getattr(_inside, "pool", None)
+    return pool.watch.timeout if pool and pool.watch else IO_TIMEOUT.get()
+
+
+def pause(seconds: float) -> None:
+    """Sleep, but raise as soon as the call that this thread works for has failed."""
+    end, pool = time.monotonic() + seconds, getattr(_inside, "pool", None)
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+        require_wanted()
+        if pool and pool.watch:
+            pool.watch.check()
+
+
 def require_wanted() -> None:
     """A job calls this before it changes a target, since it may have been stuck past its call."""
     if (pool := getattr(_inside, "pool", None)) and pool.error:
@@ -119,6 +135,7 @@ class _Pool:
 
     def __init__(self, jobs: Iterator[Job], memory: int, watch: Watch | None) -> None:
         self.jobs, self.memory, self.watch = jobs, memory, watch
+        self.io_timeout = None if watch else IO_TIMEOUT.get()  # a watch times all jobs together
         self.taking = threading.Lock()
         self.room = threading.Condition()
         self.held = 0
@@ -190,6 +207,8 @@ class _Pool:
         try:
             self.begun |= {thread} - {None}
             _inside.pool = self
+            if thread:
+                IO_TIMEOUT.set(self.io_timeout)
             while job := self._take():
                 cost = job.cost
                 try:

@@ -61,6 +61,19 @@ class Folder(ABC):
         `total` is the size that the file should have; it is checked where that is free.
         """
 
+    def read_many(self, keys: Sequence[str], limit: int) -> dict[str, bytes]:
+        """Read whole files at once, where that is quicker. Any of them may be left out."""
+        return {}
+
+    def read_with_version(self, key: str, offset: int, buffer: Array) -> object:
+        """As `read_into`, and return the file's `version` at the end of the read."""
+        self.read_into(key, offset, [buffer], None)
+        return self.version(key)
+
+    @abstractmethod
+    def size(self, key: str) -> int:
+        """Return the bytes in a file that exists."""
+
     @abstractmethod
     def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array | None:
         """Read a range into the folder's own buffer, which is valid until this thread's next call.

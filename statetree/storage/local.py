@@ -142,6 +142,9 @@ class LocalFolder(Folder):
         finally:
             os.close(fd)
 
+    def size(self, key: str) -> int:
+        return os.path.getsize(self._path(key))
+
     def lend(self, key: str, offset: int, size: int, total: int | None, once: bool) -> Array | None:
         if not once or size < LEAST_DIRECT:
             return None

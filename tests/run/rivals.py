@@ -22,7 +22,7 @@ import numpy as np
 
 import statetree as st
 from statetree.arrays import jobs
-from statetree.storage import remote
+from statetree.storage import catalog, remote
 from statetree.storage.folder import locate
 from statetree.storage.local import LocalFolder
 
@@ -64,6 +64,7 @@ def stop_at_requests(pipe):
     for name in ("unlink", "replace", "rmdir"):
         gated(os, name, lambda *paths: paths[-1])
     gated(remote, "wait", lambda _, action: action)
+    gated(catalog, "request", lambda *args: args[-1])
     gated(remote, "put", lambda *args: args[-1])
 
 
@@ -237,7 +238,7 @@ def play(store, where, seed):
 
 def import_everything():
     """Once here, instead of in each of the forked processes."""
-    for name in ("tensorstore", "statetree.bridges.formats", "statetree.run.run"):
+    for name in ("tensorstore", "obstore", "statetree.bridges.formats", "statetree.run.run"):
         importlib.import_module(name)
     return st.Run, st.load
 

@@ -258,8 +258,8 @@ def test_a_profile_gives_credentials_region_and_endpoint(s3, s3_url, proxy, tmp_
     }
     # The spec is checked first, so that a fault here cannot send a request anywhere else.
     code = (
-        "import statetree as st; from statetree.storage.remote import _driver\n"
-        f"assert _driver('s3', 'bucket')[0]['endpoint'] == {proxy.endpoint!r}\n"
+        "import statetree as st; from statetree.storage.settings import find_bucket\n"
+        f"assert find_bucket('s3', 'bucket').endpoint == {proxy.endpoint!r}\n"
         f"print(st.open({s3_url!r})['seed'])"
     )
     done = subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True, text=True)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 import typer
 
-from . import __version__, late, tree
+from . import __version__, tree
 from .arrays.lazy import LazyArray
 from .errors import CorruptError, StateTreeError
 from .format.manifest import MANIFEST
@@ -19,6 +19,7 @@ from .progress import size_text
 from .restoring.export import export, format_named_by
 from .restoring.open import Checkpoint, open
 from .restoring.verify import verify as verify_checkpoint
+from .run.live import verify_step, verify_steps
 from .run.steps import Step, list_steps, resumable
 from .saving.save import save
 from .sharding.spec import DType, as_dtype, dtype_name, is_float
@@ -106,10 +107,10 @@ def ls(
     """List a checkpoint's leaves, or a run's steps. No array is read."""
     only = _all_globs(globs, only)
     if step is None and not (only or skip) and (steps := _steps(path)):
-        rows = [_step_row(found) for found in sorted(steps, key=lambda found: found.number)]
-        print_table(Table(("step", "state", "time", "metric"), rows), json, csv)
+        print_table(_step_table(steps, is_for_people=not (json or csv)), json, csv)
         return
-    rows = [_leaf_row(*pair) for pair in select_leaves(_open(path, step), only, skip)]
+    checkpoint = _open(path, step)
+    rows = [_leaf_row(*pair) for pair in select_leaves(checkpoint, only, skip)]
     if json or csv:
         columns = "path", "dtype", "shape", "bytes", "sharding", "value"
         print_table(Table(columns, rows), json, csv)
@@ -119,6 +120,8 @@ def ls(
         row["size"] = size_text(row["bytes"]) if is_array else None
         row["leaf"] = f"{row['dtype']}{list(row['shape'])}" if is_array else describe(row["value"])
     print_table(Table(("path", "leaf", "size", "sharding"), rows), False, False)
+    if checkpoint._stored and (shared := checkpoint._stored.manifest.shared):
+        print_lines([f"{size_text(shared)} was shared with the base of this save."])
 
 
 @_command("show run/100", "show run/100 optim/param_groups", "show run/100 '*wte*' --index 0:3,:4")
@@ -196,17 +199,13 @@ def diff(
 @_command("verify run/100", "verify s3://bucket/run --json")
 def verify(path: Source, step: AtStep = None, json: Json = False) -> None:
     """Read a checkpoint, or every step of a run, and list each damaged leaf."""
-    steps: list[Step | None] = [*_steps(path)] if step is None else [_require_step(path, step)]
-    steps = [found for found in steps if found and found.state != "unfinished"]
-    if step is None and not _own_steps(path):
-        steps.append(None)  # the path itself
-    results = []
-    for found in steps:
-        results.append(result := _verify_one(path, found))
-        where = result["path"]
+    results: list[Record] = []
+    for where, error in _verified(path, step):
+        damaged, message = (error.leaves, str(error)) if error else ([], None)
+        results.append({"path": where, "ok": not error, "damaged": damaged, "error": message})
         if not json:
-            lines = result["error"].splitlines() if result["error"] else [f"{where} is sound."]
-            unlisted = [f"  {leaf}" for leaf in result["damaged"] if leaf not in result["error"]]
+            lines = message.splitlines() if message else [f"{where} is sound."]
+            unlisted = [f"  {leaf}" for leaf in damaged if leaf not in str(message)]
             print_lines(map(printable, lines + unlisted))
     if json:
         print_json(results)
@@ -338,9 +337,16 @@ def _require_step(path: str, step: int) -> Step:
     return steps[step]
 
 
-def _step_row(step: Step) -> Record:
-    time = datetime.fromtimestamp(step.time, UTC).isoformat("T", "seconds") if step.time else None
-    return {"step": step.number, "state": step.state, "time": time, "metric": step.metric}
+def _step_table(steps: list[Step], is_for_people: bool) -> Table:
+    rows: list[Record] = []
+    is_incremental = any(step.shared is not None for step in steps)
+    for step in sorted(steps, key=lambda step: step.number):
+        at = datetime.fromtimestamp(step.time, UTC).isoformat("T", "seconds") if step.time else None
+        rows.append({"step": step.number, "state": step.state, "time": at, "metric": step.metric})
+        if is_incremental:
+            is_text = is_for_people and step.shared is not None
+            rows[-1]["shared"] = size_text(step.shared or 0) if is_text else step.shared
+    return Table(tuple(rows[0]), rows)
 
 
 def _leaf_row(path: Path, leaf: Any) -> Record:
@@ -387,18 +393,20 @@ def _parse_index(written: str) -> tuple[Any, ...]:
         raise ValueError(f"--index is such as 0:3,::2 or -1, got {written!r}.") from None
 
 
-def _verify_one(folder: str, step: Step | None) -> Record:
-    path = step.path(folder) if step else folder
+def _verified(path: str, step: int | None) -> Iterator[tuple[str, CorruptError | None]]:
+    found = None if step is None else _require_step(path, step)
+    if found is None and _steps(path):
+        is_run = bool(_own_steps(path))
+        yield from verify_steps(locate(path))
+        if is_run:
+            return
+    where = found.path(path) if found else path
     try:
-        if step and step.error:
-            raise CorruptError(step.error)
-        if step and step.source == "other" and not (whole := step.open(folder))._stored:
-            late.module("bridges.formats").verify(whole)  # a Trainer's has more than its weights
-        else:
-            verify_checkpoint(path)
+        verify_step(path, found) if found else verify_checkpoint(path)
     except CorruptError as error:
-        return {"path": path, "ok": False, "damaged": error.leaves, "error": str(error)}
-    return {"path": path, "ok": True, "damaged": [], "error": None}
+        yield where, error
+    else:
+        yield where, None
 
 
 def _parse_float_dtype(name: str) -> DType:

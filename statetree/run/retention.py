@@ -19,6 +19,7 @@ from ..storage.folder import Folder, read_manifest, read_save_id
 from ..storage.local import LocalFolder
 from ..storage.markers import find_markers, marker_exists, owner_of
 from ..tree.values import Doc
+from .pins import is_pinned
 from .steps import Reserved, Step, StepCache, is_link, reserved_by, run_record, scan, step_numbers
 
 log = logging.getLogger("statetree")
@@ -255,7 +256,7 @@ class RunWriter:
         whole = [s for s in seen if s.id not in self._seen.damaged]
         damaged = [s for s in steps if s.state == "damaged" or s.id in self._seen.damaged]
         for step in self._retention.expired(whole, damaged, self._saves):
-            if step.number != number:
+            if step.number != number and not is_pinned(self._folder, step.number):
                 self._clear(step, progress)
 
     def _tidy(self, step: Step, progress: Progress) -> None:
@@ -289,6 +290,8 @@ class RunWriter:
                 elif is_kept:
                     transaction.sweep(keep_revoked)
                     self._swept.add(step.number)
+                elif overwrite and is_pinned(self._folder, step.number):  # since the last look
+                    transaction.abort()
                 else:
                     transaction.remove(keep_revoked)
                     self._numbers -= set() if keep_revoked else {step.number}

@@ -3,7 +3,7 @@
 import operator
 import secrets
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import partial
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, SupportsInd
 from .. import late
 from ..arrays.jobs import MEMORY, check_memory, io_timeout
 from ..format.manifest import MANIFEST
-from ..interrupts import guarded
+from ..interrupts import current_frame, guarded
 from ..live.capture import require_tree
 from ..ranks.call import Call, check_timeout
 from ..ranks.world import TIMEOUT, World, find_world
@@ -23,8 +23,9 @@ from ..saving import background
 from ..saving.background import join_background_save
 from ..saving.save import Request, begin, check_layout, check_replicas, save_now
 from ..saving.save_async import save_later
-from ..storage.folder import PathLike, locate
+from ..storage.folder import Folder, PathLike, locate
 from ..tree.paths import Globs, Selection
+from . import live, pins
 from .resume import check_is_new, resume
 from .retention import Best, Retention, RunWriter, Seen
 from .schedule import Schedule
@@ -41,7 +42,7 @@ class Run:
     and resumes from them until it has committed one of its own. It never removes those.
 
     The newest step is the one committed last, whatever its number. Every rank calls `save` and
-    `restore`. The constructor and the other methods are local, and write nothing. Leaving a `with`
+    `restore`. The other methods are local, and only `pin` and `unpin` write. Leaving a `with`
     block waits for the last save.
 
     The run keeps the `keep` newest steps (all, if None), the multiples of `keep_every`, and, if
@@ -52,6 +53,11 @@ class Run:
 
     With `signals=True`, SIGTERM or SIGUSR1 to any rank makes the next `save` write on all of them,
     after which `should_stop` is true. You can also pass a list of signals.
+
+    With `incremental=True`, each save has as its `base` the step that was last saved or restored.
+
+    `on_commit(step, path)` is called on the first rank once a step is durable, on the thread that
+    wrote it. If it raises, the step stays, and the error comes out as a failed save's does.
 
     `layout`, `group`, `collective`, `timeout`, `memory` and `replicas` are as in `statetree.save`.
     """
@@ -73,13 +79,19 @@ class Run:
         timeout: float = TIMEOUT,
         memory: int = MEMORY,
         replicas: Literal["check", "first"] = "check",
+        incremental: bool = False,
+        on_commit: Callable[[int, str], object] | None = None,
     ) -> None:
+        if not (on_commit is None or callable(on_commit)):
+            raise TypeError(f"on_commit is a function of a step and a path; got {on_commit!r}.")
         self._folder = locate(dir)
         self._retention = _retention(keep, keep_every, keep_best)
         self._background, self._layout = background, check_layout(layout)
         self._group, self._collective = group, collective
         self._timeout, self._memory = check_timeout(timeout), check_memory(memory)
         self._replicas = check_replicas(replicas)
+        self._incremental, self._on_commit = incremental, on_commit
+        self._base: Folder | None = None
         self._cache: StepCache = {}
         self._seen = Seen()
         self._foreign: dict[int, Step] = {}  # other tools' steps, as they were last listed
@@ -167,13 +179,23 @@ class Run:
         score = None if metric is None else float(getattr(metric, "detach", lambda: metric)())
         folder, writer = self._folder.child(str(step)), self._writer
         request = Request.of(folder, True, metadata, self._layout, self._memory, self._replicas)
+        if self._incremental:
+            use_as_base = partial(setattr, self, "_base", folder)
+            request = replace(request, incremental=True, base=self._base, on_saved=use_as_base)
         if writer is None:
             return request
+
+        def after_commit() -> None:
+            writer.after_commit(step, call.progress)
+            if self._on_commit:
+                call.progress()
+                on_commit(self._on_commit, step, f"{self._folder.address}/{step}")
+
         return replace(
             request,
             before_begin=lambda: writer.before_save(step, score, call.progress),
             transaction=partial(writer.begin, step),
-            after_commit=lambda: writer.after_commit(step, call.progress),
+            after_commit=after_commit,
         )
 
     def wait(self) -> None:
@@ -210,7 +232,7 @@ class Run:
             if found.source == "other":  # in a call, so that one rank's error is raised on all
                 with Call(self._world(), "Run.restore", self._timeout), io_timeout(self._timeout):
                     source = found.open(where)
-            return restore(
+            restored = restore(
                 tree,
                 source,
                 only=only,
@@ -221,6 +243,8 @@ class Run:
                 timeout=self._timeout,
                 memory=self._memory,
             )
+            self._base = None if found.source == "other" else self._folder.child(str(found.number))
+            return restored
 
         where = self._folder.address
         if step is not None:
@@ -266,6 +290,37 @@ class Run:
         elif (step := self.latest) is None:
             raise self._no_steps()
         return self._require(step, self._list_steps()).open(self._folder.address)
+
+    def follow(self, timeout: float | None = None) -> Iterator[int]:
+        """Yield each step as it is committed, those present first, as for an evaluation job.
+
+        It ends once it has waited `timeout` seconds for a new one. The folder need not exist yet.
+        A step that is saved again is yielded again, and one that is already removed is passed over.
+        """
+        if not (timeout is None or (isinstance(timeout, Real) and float(timeout) >= 0)):
+            raise ValueError(f"timeout is a number of seconds, or None; got {timeout!r}.")
+        self._join_own_save()
+        return live.follow(self._folder, self._peek, timeout)
+
+    def pin(self, step: int) -> None:
+        """Keep `step` from retention, in every job, until some process calls `unpin`.
+
+        Raises FileNotFoundError if there is no such step, or if retention took it first.
+        """
+        self._join_own_save()
+        with io_timeout(self._timeout):
+            if self._find(step := _step(step)).state == "whole":
+                pins.pin(self._folder, step, self._timeout)
+                if self._find(step).state == "whole":
+                    return
+                pins.unpin(self._folder, step)
+            self._require(step, [found for found in self._peek() if found.number != step])
+
+    def unpin(self, step: int) -> None:
+        """Let retention take `step` after the next save. It need not be pinned, or exist."""
+        with io_timeout(self._timeout):
+            if pins.is_pinned(self._folder, step := _step(step)):
+                pins.unpin(self._folder, step)
 
     def history(
         self,
@@ -340,6 +395,16 @@ class Run:
                 f"The run {self.dir} has no step {step}. It has {listed or 'none'}."
             )
         return found[step]
+
+
+@guarded
+def on_commit(callback: Callable[[int, str], object], step: int, path: str) -> None:
+    current_frame().talks_to_ranks = True  # the others are waiting, so a collective call is refused
+    try:
+        callback(step, path)
+    except Exception as error:
+        error.add_note(f"Step {step} is saved. This error is from the run's on_commit.")
+        raise
 
 
 def _step(step: SupportsIndex) -> int:

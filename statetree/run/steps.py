@@ -44,6 +44,7 @@ class Step:
     names: Sequence[str] = ()
     reserved: Sequence[tuple[int, int]] = ()
     last_generation: int | None = None  # of arrays that have no manifest
+    shared: int | None = None  # the bytes that an incremental save did not write again
 
     def path(self, run: str) -> str:
         if self.names[1:]:
@@ -181,6 +182,7 @@ def _whole_step(number: int, saved: Manifest) -> Step:
         v if isinstance(v := record.get(k), float) else None for k in ("order", "metric")
     )
     step = Step(number, "whole", saved.time, saved.time, metric, saved.id, source="save")
+    step = replace(step, shared=saved.shared if saved.version > 1 else None)
     if order is None or record.get("step", number) != number:  # the latter was copied here
         return step
     pairs = record["reserved"] if isinstance(record.get("reserved"), list) else []

@@ -29,8 +29,9 @@ from .tree.outline import describe, outline, printable, sharding_text
 from .tree.paths import Path, text
 from .tree.states import ModelState
 from .view.diff import diff as compute_diff
+from .view.run import written_at
 from .view.shell import print_error, print_json, print_lines, print_table, print_warning
-from .view.stats import COLUMNS, select_leaves
+from .view.stats import COLUMNS, NO_UPDATE, select_leaves
 from .view.stats import stats as compute_stats
 from .view.table import Record, Table
 
@@ -107,7 +108,7 @@ def ls(
     """List a checkpoint's leaves, or a run's steps. No array is read."""
     only = _all_globs(globs, only)
     if step is None and not (only or skip) and (steps := _steps(path)):
-        print_table(_step_table(steps, is_for_people=not (json or csv)), json, csv)
+        print_table(_step_table(steps, locate(path).address, not (json or csv)), json, csv)
         return
     checkpoint = _open(path, step)
     rows = [_leaf_row(*pair) for pair in select_leaves(checkpoint, only, skip)]
@@ -164,6 +165,8 @@ def stats(
     if sort is not None:
         Table(COLUMNS, []).sort(sort)  # a mistyped column should not cost a pass over the data
     table = compute_stats(_open(path, step), _all_globs(globs, only), skip=skip)
+    if sort == "update" and all(update is None for update in table.column(sort)):
+        print_warning(f"No array has an update to sort by. {NO_UPDATE}")
     print_table(table if sort is None else table.sort(sort), json, csv)
 
 
@@ -337,11 +340,12 @@ def _require_step(path: str, step: int) -> Step:
     return steps[step]
 
 
-def _step_table(steps: list[Step], is_for_people: bool) -> Table:
+def _step_table(steps: list[Step], run: str, is_for_people: bool) -> Table:
     rows: list[Record] = []
     is_incremental = any(step.shared is not None for step in steps)
     for step in sorted(steps, key=lambda step: step.number):
-        at = datetime.fromtimestamp(step.time, UTC).isoformat("T", "seconds") if step.time else None
+        seconds = written_at(step, run)
+        at = datetime.fromtimestamp(seconds, UTC).isoformat("T", "seconds") if seconds else None
         rows.append({"step": step.number, "state": step.state, "time": at, "metric": step.metric})
         if is_incremental:
             is_text = is_for_people and step.shared is not None

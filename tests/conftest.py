@@ -6,9 +6,17 @@ _nowhere = socket.socket()
 _nowhere.bind(("127.0.0.1", 0))
 _NOWHERE = f"http://127.0.0.1:{_nowhere.getsockname()[1]}"
 
-# No client may look for cloud credentials on the network, whatever a test does.
+# No client may look for cloud credentials on the network, whatever a test does. Each has its own
+# names for the metadata services, and obstore has no switch that turns them off.
+for name in [n for n in os.environ if n.startswith(("AWS_", "GOOGLE_"))]:
+    del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_EC2_METADATA_SERVICE_ENDPOINT=_NOWHERE,
+    AWS_METADATA_ENDPOINT=_NOWHERE,
+    GCE_METADATA_HOST=_NOWHERE.removeprefix("http://"),
+    GCE_METADATA_ROOT=_NOWHERE.removeprefix("http://"),
+    GCE_METADATA_IP=_NOWHERE.removeprefix("http://"),
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
     AWS_REGION="us-east-1",

@@ -27,6 +27,8 @@ import pytest
 
 TOOLS = Path(__file__).resolve().parents[1] / ".tools"
 BUCKET, KEY, SECRET, REGION = "bucket", "test", "test", "us-east-1"
+# The bucket "127" under this domain has the host 127.0.0.2, so no name is ever looked up.
+DOMAIN = "0.0.2"
 
 
 class Unavailable(Exception):
@@ -61,6 +63,16 @@ def _free_ports(count):
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]
+
+
+def _certify(folder):
+    """A certificate for 127.0.0.1 that no machine trusts, or None without openssl."""
+    if not shutil.which("openssl"):
+        return None
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=s3"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    done = subprocess.run(command.split(), cwd=folder, capture_output=True)
+    return None if done.returncode else folder / "cert.pem"
 
 
 class _Endpoint:
@@ -98,8 +110,12 @@ class Server(_Endpoint):
         user["actions"] = ["Admin", "Read", "Write", "List"]
         (self.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
         names = [f"{part}.port" for part in ("s3", "master", "volume", "filer")]
-        flags = dict(zip(names + [f"{n}.grpc" for n in names], _free_ports(8), strict=True))
-        self.port = flags["s3.port"]
+        self.tls_port, *ports = _free_ports(9)
+        flags = dict(zip(names + [f"{n}.grpc" for n in names], ports, strict=True))
+        self.port, self.certificate = flags["s3.port"], _certify(self.folder)
+        if self.certificate:
+            flags |= {"s3.port.https": self.tls_port, "s3.cert.file": self.certificate}
+            flags |= {"s3.key.file": self.folder / "key.pem"}
         self._sockets = [  # no flag moves these into the folder
             Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{flags[f'{name}.grpc']}.sock")
             for name in names
@@ -118,6 +134,7 @@ class Server(_Endpoint):
             "filer.localSocket": self.folder / "filer.sock",
             "s3": "true",
             "s3.config": self.folder / "s3.json",
+            "s3.domainName": DOMAIN,
             "s3.iam": "false",
             "s3.port.iceberg": 0,
             "s3.localSocket": self.folder / "s3.sock",
@@ -196,6 +213,7 @@ class Request(NamedTuple):
     method: str
     target: str
     headers: dict
+    time: float
 
 
 class Proxy(_Endpoint):
@@ -207,10 +225,10 @@ class Proxy(_Endpoint):
     `requests` lists all that came, and `downloaded` counts the bytes of the answers.
     """
 
-    def __init__(self, server, delay=0.0, fault=lambda request: None):
+    def __init__(self, server, delay=0.0, fault=lambda request: None, host="127.0.0.1"):
         self.delay, self.fault, self.requests, self.downloaded = delay, fault, [], 0
         self._server, self._lock, self._sockets = server.port, threading.Lock(), set()
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self._listener = socket.create_server((host, 0), backlog=512)
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -247,7 +265,9 @@ class Proxy(_Endpoint):
             return False
         method, target, _ = lines[0].decode().split(" ")
         pairs = (line.decode().partition(":") for line in lines[1:])
-        request = Request(method, target, {k.lower(): v.strip() for k, _, v in pairs})
+        request = Request(
+            method, target, {k.lower(): v.strip() for k, _, v in pairs}, time.monotonic()
+        )
         with self._lock:
             self.requests.append(request)
             fate[0] = self.fault(request)

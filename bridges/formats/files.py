@@ -2,7 +2,6 @@
 
 import io
 import os
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -35,6 +34,7 @@ _PARSE_ERRORS = (
     UnpicklingError,
 )
 _SMALL = 32 << 10  # a part of a file that is read in one go
+_MOST_AHEAD = 16 << 20
 
 
 class File:
@@ -48,7 +48,7 @@ class File:
             self._is_linked, (root, key) = target != named, os.path.split(target)
             folder = LocalFolder(root or "/")
         self._folder, self._key = folder, key
-        self._version = folder.version(key)
+        self._version, self._head = folder.version(key), b""
         self.is_local = isinstance(folder, LocalFolder)
 
     @staticmethod
@@ -82,23 +82,11 @@ class File:
 
     @cached_property
     def size(self) -> int:
-        if isinstance(self._folder, LocalFolder):
-            return os.path.getsize(os.path.join(self._folder.root, self._key))
-        # tensorstore does not tell an object's size, only whether it has a byte.
-        return bisect_left(range(1 << 43), True, key=lambda at: not self.reaches(at + 1))
-
-    def reaches(self, stop: int) -> bool:
-        """Whether the file has `stop` bytes or more."""
-        if self.is_local or stop <= 0:
-            return stop <= 0 or self.size >= stop
-        try:
-            self._folder.read_into(self._key, stop - 1, [bytearray(1)], None)
-        except Damaged:
-            return False
-        return True
+        return self._folder.size(self._key)
 
     def require(self, stop: int) -> None:
-        if not self.reaches(stop):
+        if self.size < stop:
+            self.require_unchanged()
             self.head()
             raise self.truncated(f"it has {self.size:,} bytes, and its data ends at {stop:,}")
 
@@ -107,8 +95,9 @@ class File:
 
     def head(self) -> bytes:
         """The first few bytes, which tell the format."""
-        head = self.read(0, _HEAD if self.reaches(_HEAD) else self.size)
+        head = self._head = self.read(0, min(_HEAD, self.size))
         if not head:
+            self.require_unchanged()
             raise self.truncated("it is empty")
         if head.startswith(_LFS):
             raise CorruptError(
@@ -118,27 +107,32 @@ class File:
 
     def whole(self) -> bytes:
         """All of a file that describes others, such as an index."""
-        if self.reaches(_LONGEST + 1):
+        if self.size > _LONGEST:
             raise CorruptError(f"{self} has more than the limit of {_LONGEST:,} bytes.")
         self.head()
-        return self._folder.read(self._key, _LONGEST) or b""
+        return self.read(0, self.size)
 
     def read(self, offset: int, count: int) -> bytes:
-        data = bytearray(count)
-        self.read_into(offset, data)
+        if 0 <= offset <= offset + count <= len(self._head):
+            return self._head[offset : offset + count]
+        self.read_into(offset, data := bytearray(count))
         return bytes(data)
 
     def read_into(self, offset: int, buffer: Any) -> None:
+        if not len(buffer):
+            return
         try:
-            if len(buffer):
-                self._folder.read_into(self._key, offset, [buffer], None)
+            version = self._folder.read_with_version(self._key, offset, buffer)
         except Damaged as fault:
             self.require_unchanged()
             raise CorruptError(f"{self} {fault}.") from None
-        self.require_unchanged()
+        self._require_version(version)
 
     def require_unchanged(self) -> None:
-        if self._folder.version(self._key) != self._version:
+        self._require_version(self._folder.version(self._key))
+
+    def _require_version(self, version: object) -> None:
+        if version != self._version:
             raise CorruptError(f"{self} was changed or removed after it was opened.")
 
     def stream(self, start: int = 0, length: int | None = None) -> IO[bytes]:
@@ -146,7 +140,7 @@ class File:
         length = self.size - start if length is None else length
         if length <= _SMALL:
             return io.BytesIO(self.read(start, length))
-        return io.BufferedReader(_Part(self, start, length), 1 << (10 if self.is_local else 16))
+        return io.BufferedReader(_Part(self, start, length), 1 << 10)
 
     @contextmanager
     def parsing(self, what: str, is_sound: bool = False) -> Iterator[None]:
@@ -171,8 +165,11 @@ class File:
 
 
 class _Part(io.RawIOBase):
+    """In a bucket it reads ahead, and further while it is read in order."""
+
     def __init__(self, file: File, start: int, length: int) -> None:
         self._file, self._start, self._length, self._at = file, start, length, 0
+        self._held, self._held_at = b"", 0
 
     def readable(self) -> bool:
         return True
@@ -186,6 +183,20 @@ class _Part(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._length - self._at))
-        self._file.read_into(self._start + self._at, memoryview(buffer)[:count])
+        if self._file.is_local or not count:
+            self._file.read_into(self._start + self._at, memoryview(buffer)[:count])
+        else:
+            data = self._through_held(count)
+            memoryview(buffer)[: (count := len(data))] = data
         self._at += count
         return count
+
+    def _through_held(self, count: int) -> memoryview:
+        skip = self._at - self._held_at
+        if not 0 <= skip < len(self._held):
+            ahead = min(4 * len(self._held), _MOST_AHEAD) if skip == len(self._held) else 0
+            size = min(max(count, ahead, 2 * _SMALL), self._length)
+            self._held_at = min(self._at, self._length - size)  # an archive is read from its end
+            self._held = self._file.read(self._start + self._held_at, size)
+            skip = self._at - self._held_at
+        return memoryview(self._held)[skip : skip + count]

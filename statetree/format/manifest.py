@@ -4,9 +4,9 @@ import json
 import re
 import string
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..errors import CorruptError, Damaged, StateTreeError
@@ -29,6 +29,7 @@ MAX_RANKS_IMPLIED = 1 << 21  # in all the different meshes together
 _CHECKSUM = re.compile(rb'"crc32c":"([0-9a-f]{8})"')
 _VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})\b')
 _FORMAT = re.compile(rb'"format"\s*:\s*"statetree"')
+_SHARED = re.compile(rb',"shared":(\d+)}$')
 SAVE_ID = re.compile(rb'"id":"([0-9a-f]{32})"')
 HEAD_BYTES = 128  # the version, the checksum and the id lie in the first so many bytes
 _FOLDER = re.compile(r"arrays(?:\.([1-9]\d{0,17}))?", re.ASCII)
@@ -50,6 +51,15 @@ class Manifest:
     tree: Doc
     version: int = 1
     shared: int = 0  # bytes of values that format 2 did not write again
+
+
+class Header(NamedTuple):
+    """What a list of steps needs of a manifest. `shared` is None in format 1."""
+
+    id: str
+    time: float
+    run: Doc
+    shared: int | None
 
 
 def folder_name(generation: int) -> str:
@@ -189,6 +199,19 @@ def decode(data: bytes, where: object) -> Manifest:
         head = doc["id"], float(doc["time"]), int(doc["ranks"]), generation, doc["layout"]
         tail = int(doc["version"]), int(doc.get("shared", 0))
         return Manifest(*head, doc["metadata"], doc["run"], arrays, doc["tree"], *tail)
+
+
+def decode_header(data: bytes, where: object) -> Header:
+    """Check the checksum, and parse only what precedes the arrays, which is a small part."""
+    end = data.find(b',"forms":[')
+    if end > 0 and checksum_holds(data) and not excess_of(head := data[:end] + b"}"):
+        with suppress(*MALFORMED):  # as when the metadata has such a key
+            doc = json.loads(head, parse_constant=_refuse_constant)
+            if doc["version"] in (1, 2) and re.fullmatch("[0-9a-f]{32}", doc["id"]):
+                shared = int(_SHARED.findall(data[-40:])[0]) if doc["version"] > 1 else None
+                return Header(doc["id"], float(doc["time"]), doc["run"], shared)
+    whole = decode(data, where)
+    return Header(whole.id, whole.time, whole.run, whole.shared if whole.version > 1 else None)
 
 
 def _entry(doc: dict[str, Any], form: Form) -> Entry:

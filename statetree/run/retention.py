@@ -10,14 +10,16 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
+from ..arrays.jobs import Job, run_jobs
 from ..errors import CorruptError, Damaged, StateTreeError
 from ..format.manifest import MANIFEST
 from ..storage.commit import Transaction
-from ..storage.folder import Folder, read_manifest, read_save_id
+from ..storage.folder import Folder, read_header, read_save_id
 from ..storage.local import LocalFolder
-from ..storage.markers import find_markers, marker_exists, owner_of
+from ..storage.markers import Markers, find_markers, marker_exists, owner_of
 from ..tree.values import Doc
 from .pins import is_pinned
 from .steps import Reserved, Step, StepCache, is_link, reserved_by, run_record, scan, step_numbers
@@ -142,11 +144,11 @@ class RunWriter:
     listing showed is checked again inside the transaction that acts on it.
     """
 
-    def __init__(self, folder: Folder, retention: Retention, seen: Seen) -> None:
+    def __init__(self, folder: Folder, retention: Retention, seen: Seen, cache: StepCache) -> None:
         if folder.version(MANIFEST) is not None:
             raise FileExistsError(f"{folder} is a checkpoint; a run is a folder of checkpoints.")
         self._folder, self._retention, self._seen = folder, retention, seen
-        self._cache: StepCache = {}
+        self._cache = cache
         self._swept: set[int] = set()
         self._reserved: Reserved = {}
         self._revoked: list[Step] = []  # their markers stay until a manifest has `_reserved`
@@ -159,10 +161,12 @@ class RunWriter:
         seen.started_from(() if seen.has_looked else self._steps())
 
     def _steps(self, relist: bool = False) -> list[Step]:
-        # Listing a bucket's folder lists every object of every step, so that is done just once.
+        # While this job has the run, it knows the steps, and listing a bucket may be slow.
         if relist or isinstance(self._folder, LocalFolder):
             self._numbers = step_numbers(self._folder.names() or ())
-        return scan(self._folder, self._numbers, self._cache)
+        steps = scan(self._folder, self._numbers, self._cache)
+        self._numbers -= {step.number for step in steps if step.is_gone}
+        return [step for step in steps if not step.is_gone]
 
     def close(self) -> None:
         self.lock.users.discard(self._seen)
@@ -197,7 +201,7 @@ class RunWriter:
             n: first for n, first in self._reserved.items() if first > inherited.get(n, 0)
         }
         untidy = [s for s in steps if s.state == "unfinished" or s.number not in self._swept]
-        for step in untidy:
+        for step in self._with_remains(untidy):
             self._tidy(step, progress)
         if untidy:  # a rival's save may have been committed just before it would have been revoked
             steps = self._steps()
@@ -259,12 +263,21 @@ class RunWriter:
             if step.number != number and not is_pinned(self._folder, step.number):
                 self._clear(step, progress)
 
+    def _with_remains(self, steps: list[Step]) -> list[Step]:
+        """Look into all of `steps` at once, and leave out those that no dead save has touched."""
+
+        def look(step: Step) -> None:
+            if not _markers_in(self._folder.child(str(step.number))):
+                self._swept.add(step.number)
+
+        saved = [step for step in steps if step.state != "unfinished"]
+        run_jobs(Job(0, partial(look, step), self._folder.threads) for step in saved)
+        return [s for s in steps if s.state == "unfinished" or s.number not in self._swept]
+
     def _tidy(self, step: Step, progress: Progress) -> None:
         """Clear the unfinished saves of a step, and reserve what they may still be writing to."""
         self._swept.add(step.number)
-        child, markers = self._folder.child(str(step.number)), {}
-        with suppress(NotADirectoryError, PermissionError):
-            markers = find_markers(child.names() or ())
+        markers = _markers_in(child := self._folder.child(str(step.number)))
         if may_write := any(owner_of(child, marker) == "unknown" for marker in markers):
             first = 1 + max(map(max, markers.values()))
             self._reserved[step.number] = max(self._reserved.pop(step.number, 0), first)
@@ -303,12 +316,18 @@ class RunWriter:
             log.warning("Could not remove old files from %s: %s", child, error)
 
 
+def _markers_in(folder: Folder) -> Markers:
+    with suppress(NotADirectoryError, PermissionError):
+        return find_markers(folder.names() or ())
+    return {}
+
+
 def _save_id(folder: Folder, step: Step) -> str:
     """The id of the save that is in the step's folder now, or "" if none is whole."""
     try:
         if step.state == "whole":
             return read_save_id(folder) or ""
-        manifest = read_manifest(folder)
+        header = read_header(folder)
     except (CorruptError, Damaged):
         return ""
-    return manifest.id if manifest else ""
+    return header.id if header else ""

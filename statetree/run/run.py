@@ -166,7 +166,7 @@ class Run:
 
     def _start_writing(self, world: World) -> None:
         def lock_folder(_: object) -> str:
-            self._writer = RunWriter(self._folder, self._retention, self._seen)
+            self._writer = RunWriter(self._folder, self._retention, self._seen, self._cache)
             return secrets.token_hex(8)
 
         with begin(world, "Run.save", self._timeout, self) as call:
@@ -354,7 +354,8 @@ class Run:
 
     def _peek(self) -> list[Step]:
         """List the steps without waiting for a save, and without counting them as seen."""
-        steps = list_steps(self._folder, self._cache)
+        with io_timeout(self._timeout):
+            steps = list_steps(self._folder, self._cache)
         self._foreign = {step.number: step for step in steps if step.source == "other"}
         return steps
 

@@ -10,10 +10,10 @@ from typing import Literal
 
 from ..arrays.jobs import Job, run_jobs
 from ..errors import CorruptError, StateTreeError
-from ..format.manifest import MANIFEST, Manifest, generation_of
+from ..format.manifest import MANIFEST, Header, generation_of
 from ..restoring.open import Checkpoint, open
 from ..storage import commit
-from ..storage.folder import Folder, read_manifest
+from ..storage.folder import Folder, read_header
 from ..tree.values import Doc
 from .foreign import Foreign, find_foreign, open_foreign
 
@@ -45,6 +45,7 @@ class Step:
     reserved: Sequence[tuple[int, int]] = ()
     last_generation: int | None = None  # of arrays that have no manifest
     shared: int | None = None  # the bytes that an incremental save did not write again
+    is_gone: bool = False  # listed, but removed since; some stores list an emptied folder for long
 
     def path(self, run: str) -> str:
         if self.names[1:]:
@@ -90,6 +91,8 @@ def list_steps(folder: Folder, cache: StepCache | None = None) -> list[Step]:
         if is_clean or ours == before or (before and newest and newest not in before):
             break
         before = ours
+    gone = {str(step.number) for step in ours if step.is_gone}
+    names, ours = list(set(names) - gone), [step for step in ours if not step.is_gone]
     taken = {step.number for step in ours if step.state != "unfinished"}
     found = find_foreign(folder, set(names) - {str(step.number) for step in ours})
     by_number = groupby(found, lambda one: one.number)
@@ -129,7 +132,7 @@ def step_numbers(names: Iterable[str]) -> set[int]:
 
 def scan(folder: Folder, numbers: set[int], cache: StepCache) -> list[Step]:
     """Read each of the steps `numbers` once, and return those that are ours in commit order."""
-    for number in cache.keys() - numbers:
+    for number in set(cache) - numbers:  # a background save may be using the cache too
         cache.pop(number, None)
     found: list[Step | None] = []
 
@@ -167,7 +170,7 @@ def _read_step(run: Folder, number: int, cache: StepCache) -> Step | None:
     if (last := cache.get(number)) and last[0] == version:
         return last[1]
     try:
-        saved = read_manifest(folder) if version else None
+        saved = read_header(folder) if version else None
     except CorruptError as error:
         return Step(number, "damaged", error=str(error))
     if saved is None:
@@ -176,13 +179,13 @@ def _read_step(run: Folder, number: int, cache: StepCache) -> Step | None:
     return step
 
 
-def _whole_step(number: int, saved: Manifest) -> Step:
+def _whole_step(number: int, saved: Header) -> Step:
     record = saved.run if isinstance(saved.run, dict) else {}
     order, metric = (
         v if isinstance(v := record.get(k), float) else None for k in ("order", "metric")
     )
     step = Step(number, "whole", saved.time, saved.time, metric, saved.id, source="save")
-    step = replace(step, shared=saved.shared if saved.version > 1 else None)
+    step = replace(step, shared=saved.shared)
     if order is None or record.get("step", number) != number:  # the latter was copied here
         return step
     pairs = record["reserved"] if isinstance(record.get("reserved"), list) else []
@@ -200,7 +203,8 @@ def _without_manifest(run: Folder, folder: Folder, number: int) -> Step | None:
     if names is None and folder.is_file():
         return None
     if not names or commit.find_markers(names) or MANIFEST in names:
-        return Step(number, "unfinished")  # a manifest here was committed just now
+        # A manifest here was committed just now.
+        return Step(number, "unfinished", is_gone=names is None)
     if commit.has_arrays(folder, names):
         # A save that died would have left its marker, so this was a checkpoint once.
         last = max(n for n in map(generation_of, names) if n is not None)

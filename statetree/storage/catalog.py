@@ -82,6 +82,9 @@ def request(bucket: Bucket, make: Callable[["S3Store | GCSStore"], T], action: s
     try:
         timeout = min(call_timeout() or _LONGEST, _LONGEST)
         result = make(_store(bucket, tuple(credentials(bucket).items()), timeout))
+    except FileNotFoundError:
+        _has_worked.add(bucket)
+        raise Declined(f"obstore could not {action}: the file or the bucket is missing") from None
     except Exception as error:  # obstore raises its own classes, and several of Python's
         why = f"obstore could not {action}: " + str(error).partition("\n")[0]
         _resting[bucket] = began + _REST * (time.monotonic() - began), why

@@ -183,6 +183,8 @@ def _translated(text: str, action: str) -> OSError:
     cause = cause.removeprefix("ABORTED: ") if is_outage else cause
     status = re.search(r"http_response_code='(\d+)'", text)
     message = f"Could not {action}: {cause}{f' (HTTP {status[1]})' if status else ''}."
+    if "SSL peer certificate" in cause:
+        message += " If its authority is a private one, name its certificate in AWS_CA_BUNDLE."
     if is_outage:
         return Outage(message)
     if status and status[1] == "400":

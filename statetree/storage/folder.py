@@ -10,7 +10,16 @@ from urllib.parse import unquote
 from ..arrays.jobs import Job, require_wanted
 from ..arrays.source import Array
 from ..errors import CorruptError, Damaged
-from ..format.manifest import HEAD_BYTES, MANIFEST, MAX_BYTES, SAVE_ID, Manifest, decode
+from ..format.manifest import (
+    HEAD_BYTES,
+    MANIFEST,
+    MAX_BYTES,
+    SAVE_ID,
+    Header,
+    Manifest,
+    decode,
+    decode_header,
+)
 
 if TYPE_CHECKING:
     from tensorstore import KvStore
@@ -171,11 +180,20 @@ def locate(path: PathLike) -> Folder:
 
 def read_manifest(folder: Folder) -> Manifest | None:
     """Read the folder's manifest, or return None if it has none."""
+    data = _manifest_bytes(folder)
+    return None if data is None else decode(data, folder)
+
+
+def read_header(folder: Folder) -> Header | None:
+    data = _manifest_bytes(folder)
+    return None if data is None else decode_header(data, folder)
+
+
+def _manifest_bytes(folder: Folder) -> bytes | None:
     try:
-        data = folder.read(MANIFEST, MAX_BYTES)
+        return folder.read(MANIFEST, MAX_BYTES)
     except Damaged as damage:
         raise CorruptError(f"The manifest of {folder} is refused: {MANIFEST} {damage}.") from None
-    return None if data is None else decode(data, folder)
 
 
 def read_save_id(folder: Folder) -> str | None:

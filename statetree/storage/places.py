@@ -13,6 +13,9 @@ from ..tree.codec import MALFORMED
 from .fetch import Span
 from .folder import Folder
 
+_GROWTH, _MOST = 8, 256  # of the number of indexes that are fetched at once
+_AHEAD = 32 << 20  # their bytes
+
 
 class Place(NamedTuple):
     file: str  # its key in the checkpoint
@@ -29,6 +32,8 @@ class Places:
         self._is_packed, self._is_hashed = manifest.layout == "packed", manifest.version > 1
         self.has_indexes = self._is_packed or self._is_hashed
         self._indexes: dict[int, Index] = {}
+        self._ahead: dict[str, bytes] = {}  # indexes that were fetched, and not yet wanted
+        self._batch, self._most = 1, _MOST
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -62,8 +67,26 @@ class Places:
                 self._indexes[writer] = self._read(writer)
         return self._indexes[writer]
 
+    def _fetch(self, writer: int) -> bytes | None:
+        """Fetch the next writers' indexes too, and more of them the more have been wanted.
+
+        A rank that reads only its own shards must not fetch the index of every other.
+        """
+        key, ranks = self.index_key(writer), self._manifest.ranks
+        if key in self._ahead:
+            return self._ahead.pop(key)
+        if self._batch > 1 and writer < ranks:
+            others = (n % ranks for n in range(writer, writer + min(self._batch, ranks)))
+            keys = {self.index_key(n) for n in others if n not in self._indexes} - set(self._ahead)
+            self._ahead |= (found := self._folder.read_many(list(keys), _AHEAD // len(keys)))
+            self._most = _MOST if found else 1  # a disk gives none
+        data = self._ahead.pop(key, None) or self._folder.read(key, MAX_BYTES)
+        room = _AHEAD // (2 * len(data or b"") + 1)
+        self._batch = min(self._batch * _GROWTH, self._most, max(1, room))
+        return data
+
     def _read(self, writer: int) -> Index:
-        data = self._folder.read(self.index_key(writer), MAX_BYTES)
+        data = self._fetch(writer)
         if data is None:
             raise Damaged("is missing")
         if excess := excess_of(data):

@@ -187,7 +187,7 @@ class RemoteFolder(Folder):
         for attempt in range(3):
             now = self._get(key, slice(0, 0))
             if version != (None if now.state == "missing" else now.stamp.generation):
-                # If a response is lost, the retry finds our own first write and fails its condition.
+                # If a response is lost, the retry fails its condition on our own first write.
                 return attempt > 0 and self._get(key).value == data
             if attempt == 2:
                 break

@@ -25,6 +25,7 @@ from statetree.arrays import jobs
 from statetree.storage import catalog, remote
 from statetree.storage.folder import locate
 from statetree.storage.local import LocalFolder
+from tests.storage.samples import top_level
 
 # "local locks" are those of a mount that keeps them apart for each machine: all of them succeed.
 STORES = "locks", "no locks", "local locks", "s3"
@@ -104,7 +105,7 @@ def observer(pipe, where, keep):
         for step in range(step + 1, step + 1 + keep):  # noqa: B020
             run.save(step, state((step, 0, 0)))
     folder = locate(where)
-    keys = [key for name in folder.names() for key in folder.keys(name) or [name]]
+    keys = [key for name in top_level(where) for key in folder.keys(name) or [name]]
     pipe.send(("left", {tuple(key.split("/")[:2]) for key in keys}))
 
 

@@ -15,11 +15,11 @@ from statetree import cli
 from statetree.restoring import verify
 from statetree.run import live, pins
 from statetree.storage.commit import Transaction
-from statetree.storage.folder import locate
 from tests.faults import before, flip_a_bit
 from tests.ranks import Ranks
 from tests.run.test_run import restored, saved, state, where  # noqa: F401
 from tests.s3 import s3, s3_url  # noqa: F401
+from tests.storage.samples import top_level
 
 two_ranks = Ranks(2)
 
@@ -117,7 +117,7 @@ def test_a_pin_outlives_retention_and_the_job_that_made_it(where):  # noqa: F811
     assert saved(where, 5, keep=1).steps() == [5]
     with pytest.raises(FileNotFoundError, match="no step 1. It has 5"):
         st.Run(where).pin(1)
-    assert locate(where).names() == ["5"]
+    assert top_level(where) == ["5"]
 
 
 def test_a_pin_that_comes_as_retention_begins_holds(where):  # noqa: F811
@@ -149,7 +149,7 @@ def test_a_pin_that_comes_too_late_is_an_error(where):  # noqa: F811
             assert removing.wait(60)
             with pytest.raises(FileNotFoundError, match="no step 1"):
                 st.Run(where).pin(1)
-    assert locate(where).names() == ["2"]
+    assert top_level(where) == ["2"]
 
 
 def train(where, go):  # noqa: F811

@@ -9,6 +9,7 @@ import numpy as np
 import statetree as st
 from statetree.format import form
 from statetree.format.objects import crc32c
+from statetree.storage.folder import locate
 
 LAYOUTS = ["directory", "packed"]
 ARRAYS = ["rows", "twin", "columns", "flat", "shared", "deep/zeros", "deep/mask"]
@@ -68,6 +69,12 @@ def files(folder):
     """The files under `folder`, relative to it."""
     found = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
     return sorted(str(file.relative_to(folder)) for file in found)
+
+
+def top_level(path):
+    """The names in a folder. In a bucket they come from its keys: SeaweedFS lists empty folders."""
+    folder = locate(path)
+    return folder._names_of_all_keys() if "://" in str(path) else folder.names()
 
 
 def contents(folder):

@@ -17,7 +17,7 @@ from statetree.storage.commit import Transaction
 from statetree.storage.folder import locate
 from tests.ranks import on_ranks
 from tests.s3 import KEY, SECRET
-from tests.storage.samples import LAYOUTS, contents, same, share, whole
+from tests.storage.samples import LAYOUTS, contents, same, share, top_level, whole
 
 
 @pytest.fixture(params=["s3", "gs"])
@@ -34,7 +34,7 @@ def test_every_function_takes_a_url_and_leaves_nothing_on_disk(url, layout, tmp_
     with pytest.raises(FileExistsError, match="overwrite=True"):
         st.save(whole(0), url)
     st.save(whole(0), url + "/", layout=layout, overwrite=True, metadata={"lr": 0.1})
-    assert locate(url).names() == ["arrays.1", "statetree.json"]
+    assert top_level(url) == ["arrays.1", "statetree.json"]
     assert st.verify(url) is None
     assert same(st.restore(whole(1), url), whole(0))
     opened = st.open(url)
@@ -50,7 +50,7 @@ def test_a_run_keeps_and_clears_its_steps(url):
     with st.Run(url, keep=2) as run:
         for step in (1, 2, 10):
             run.save(step, whole(step))
-    assert [name for name in locate(url).names() if name.isdigit()] == ["10", "2"]
+    assert [name for name in top_level(url) if name.isdigit()] == ["10", "2"]
     with st.Run(url) as run:
         assert same(run.restore(whole(0)), whole(10))
     with pytest.raises(FileNotFoundError, match="run folder"):
@@ -172,8 +172,9 @@ def test_a_server_that_never_answers_is_a_timeout(s3_url, proxy):
     assert "TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS" in os.environ
 
 
-def test_a_store_without_conditional_writes_still_commits(s3_url, proxy):
-    proxy.fault = lambda r: 501 if {"if-match", "if-none-match"} & r.headers.keys() else None
+@pytest.mark.parametrize("status", [501, 400, 412])  # Ceph has given the last two
+def test_a_store_without_conditional_writes_still_commits(s3_url, proxy, status):
+    proxy.fault = lambda r: status if {"if-match", "if-none-match"} & r.headers.keys() else None
     st.save(whole(0), s3_url, layout="packed")
     st.save(whole(1), s3_url, layout="packed", overwrite=True)
     assert same(st.load(s3_url), whole(1))
@@ -209,7 +210,7 @@ def test_of_two_writers_the_first_to_commit_wins(url, layout):
         slow.commit(b"{}")
     slow.abort()
     assert same(st.load(url), whole(1))
-    assert locate(url).names() == ["arrays.2", "statetree.json"]
+    assert top_level(url) == ["arrays.2", "statetree.json"]
 
 
 def test_a_writer_that_is_overtaken_during_its_commit_loses(s3, s3_url, proxy):
@@ -249,12 +250,11 @@ def test_a_profile_gives_credentials_region_and_endpoint(s3, s3_url, proxy, tmp_
     (tmp_path / "credentials").write_text(
         f"[work]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
     )
-    environ = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    environ = {k: v for k, v in os.environ.items() if not k.startswith("AWS_") or "METADATA" in k}
     environ |= {
         "AWS_PROFILE": "work",
         "AWS_CONFIG_FILE": str(tmp_path / "config"),
         "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"),
-        "AWS_EC2_METADATA_DISABLED": "true",
     }
     # The spec is checked first, so that a fault here cannot send a request anywhere else.
     code = (

@@ -66,6 +66,8 @@ class Progress:
                 unit=self._unit,
                 unit_scale=self._unit == "B",
                 leave=False,
+                # On standard error, a finished bar would leave an empty red strip in a notebook.
+                file=sys.stdout if _is_notebook(sys.stdout) else sys.stderr,
             )
 
     def track(self, jobs: Iterable[AnyWork], copies: int = 1) -> Iterator[AnyWork]:
@@ -80,8 +82,12 @@ def _leads() -> bool:
     return world is None or world.rank == 0
 
 
+def _is_notebook(stream: object) -> bool:
+    return type(stream).__module__.startswith("ipykernel.")
+
+
 def _is_watched() -> bool:
-    if type(sys.stderr).__module__.startswith("ipykernel."):
+    if _is_notebook(sys.stderr):
         return True
     try:
         return sys.stderr.isatty()

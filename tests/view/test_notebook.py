@@ -17,7 +17,7 @@ def test_the_notebook_finds_the_planted_fault(tmp_path, monkeypatch):
     *_, verdict, with_bar = notebook.cells
     found = "The fault is in model/blocks.4.up.weight, and began after step 100.\n"
     assert [output.text for output in verdict.outputs] == [found]
-    assert "Measuring" in with_bar.outputs[0].text
+    assert "Measuring" in with_bar.outputs[0].text and with_bar.outputs[0].name == "stdout"
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
     ]

@@ -10,6 +10,7 @@ from matplotlib import pyplot
 import statetree as st
 from statetree.cli import main
 from tests.browser import chromium
+from tests.view.test_notebook import NOTEBOOK
 
 CULPRIT = "model/model.layers.10.mlp.up_proj.weight"
 # As specific as the rule with which JupyterLab aligns the cells of every table.
@@ -36,6 +37,8 @@ def trained(tmp_path_factory):
 
     class Fault(TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 3:  # as embeddings do in healthy training
+                model.model.embed_tokens.weight.data *= 2
             if state.global_step > 4:
                 model.model.layers[10].mlp.up_proj.weight.data *= 8
 
@@ -81,6 +84,15 @@ def test_the_plot_and_the_diff_name_the_fault(run):
     pyplot.close("all")
     shown = repr(st.diff(run.open(4), run.open(6)))
     assert shown.splitlines()[2].startswith(CULPRIT) and "log_history" not in shown
+
+
+def test_the_example_notebook_names_the_fault_and_not_a_layer_that_grew_early(run, capsys):
+    cells = [cell for cell in json.loads(NOTEBOOK.read_text())["cells"] if "outputs" in cell]
+    names = {"st": st, "path": run.dir}
+    for cell in cells[1:]:
+        exec("".join(cell["source"]), names)
+    pyplot.close("all")
+    assert capsys.readouterr().out == f"The fault is in {CULPRIT}, and began after step 4.\n"
 
 
 def test_updates_need_names_which_a_model_gives(run, trained, tmp_path):

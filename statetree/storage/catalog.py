@@ -135,7 +135,7 @@ def _store(
     backoff = {"init_backoff": timedelta(seconds=0.05), "max_backoff": limit / 8, "base": 3}
     retries = min(_RETRIES, max(1, (bucket.attempts or _RETRIES + 1) - 1))
     retry = {"max_retries": retries, "retry_timeout": limit / 2, "backoff": backoff}
-    options = dict(secrets, client_options=client, retry_config=retry)
+    options: dict[str, Any] = dict(secrets, client_options=client, retry_config=retry)
     if bucket.scheme == "gs":
         options |= {"base_url": bucket.endpoint} if bucket.endpoint else {}
         return GCSStore(bucket.name, **options)

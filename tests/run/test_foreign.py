@@ -112,13 +112,17 @@ def test_the_history_of_no_run_names_the_folder(path):
 
 
 @pytest.mark.parametrize("status", [400, 401, 403])
-def test_a_listing_with_a_refused_page_is_an_error(gcs, status):
-    saved("gs://bucket/run", 1, 2, 3)
+@pytest.mark.parametrize("by", ["obstore", "tensorstore"])
+def test_a_listing_with_a_refused_page_is_an_error(gcs, status, by, monkeypatch):
+    saved(where := f"gs://bucket/{by}{status}", 1, 2, 3)
+    gcs.objects |= {f"{by}{status}/.{number}": (0, b"") for number in range(10)}  # the steps come last
+    if by == "tensorstore":
+        monkeypatch.setattr("statetree.storage.catalog._store", None)
     for refused in range(3):
         pages = iter(range(99))
-        gcs.fault = lambda _, name: status if not name and next(pages) == refused else None  # noqa: B023
-        with pytest.raises(OSError, match=f"list gs://bucket/run.*{status}"):
-            restored("gs://bucket/run")
+        gcs.fault = lambda _, name: status if not name and next(pages) >= refused else None  # noqa: B023
+        with pytest.raises(OSError, match=f"list {where}.*{status}"):
+            restored(where)
 
 
 def test_ranks_resume_from_another_tools_step_and_fall_back_together(path):

@@ -11,7 +11,7 @@ import typer.main
 import statetree as st
 from statetree import cli
 
-BRIDGES = ["plain", "fsdp1", "fsdp2"]
+BRIDGES = ["plain", "fsdp1", "fsdp2", "dcp"]
 BRIDGES += ["trainers.lightning", "trainers.fabric", "trainers.accelerate"]
 MEMBERS = {
     "Run": "save restore wait steps latest best open path history should_stop",

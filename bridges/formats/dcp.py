@@ -23,6 +23,9 @@ from statetree.extend import (
     Spec,
     StateTreeError,
     decode,
+    dp_keys,
+    is_flat_optimizer,
+    nest_optimizer,
     run_jobs,
 )
 
@@ -42,6 +45,8 @@ OUR_METADATA = "statetree_metadata"  # a checkpoint's metadata, in an attribute 
 
 Place = tuple[File, int, int]  # a file, an offset and a length
 
+_DATA = re.compile(r"__(\d+)_\d+\.distcp")
+_LOADER = "_iterator_finished"  # a key of every StatefulDataLoader's state
 _NUMBER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 
 
@@ -87,7 +92,16 @@ def read(folder: Folder, name: str) -> tuple[Any, Any]:
             tuple(paths.get(key, (key,))): _leaf(key, entry, places)
             for key, entry in metadata.fields["state_dict_metadata"].items()
         }
-        return _nest(leaves), decode(json.loads(metadata.fields.get(OUR_METADATA, "null"))) or {}
+        tree = _nest(leaves, _world_size(metadata) if name == METADATA else None)
+        return tree, decode(json.loads(metadata.fields.get(OUR_METADATA, "null"))) or {}
+
+
+def _world_size(metadata: Record) -> int | None:
+    """DCP spreads replicated leaves over all ranks, and names each file after its writer."""
+    if "storage_meta" not in metadata.fields:  # an export, or a version that did not spread them
+        return None
+    names = {entry.fields["relative_path"] for entry in metadata.fields["storage_data"].values()}
+    return max((int(m[1]) + 1 for m in map(_DATA.fullmatch, names) if m), default=None)
 
 
 def _places(index: File, folder: Folder, stored: dict[Record, Record]) -> dict[Hashable, Place]:
@@ -137,26 +151,29 @@ class _Branch(dict[Any, Any]):
     """A level that paths went through, as opposed to a dict that was saved whole."""
 
 
-def _nest(leaves: Mapping[Path, Any]) -> Any:
+def _nest(leaves: Mapping[Path, Any], world_size: int | None) -> Any:
     root = _Branch()
     for path, leaf in leaves.items():
         node = root
         for key in path[:-1]:
             node = node.setdefault(key, _Branch())
         node[path[-1]] = leaf
-    return _settle(root)
+    return _settle(root, world_size)
 
 
-def _settle(node: Any) -> Any:
+def _settle(node: Any, world_size: int | None = None) -> Any:
     if type(node) is not _Branch:
         return node
-    below = {key: _settle(child) for key, child in node.items()}
+    world_size = None if dp_keys(node) else world_size  # such keys say whose state they hold
+    below = {key: _settle(child, world_size) for key, child in node.items()}
+    if world_size and _LOADER in below:  # its position counts for one of that many ranks
+        return Group(below, {"world_size": world_size})
     if below and all(type(key) is int for key in below):
         if max(below) > len(below) + 10_000:
             raise ValueError("a list is longer than what was saved of it")
         return [below.get(place, {}) for place in range(max(below) + 1)]  # DCP drops empty dicts
-    if _is_flat_optimizer(below):
-        return _optimizer(below)
+    if is_flat_optimizer(below):
+        return nest_optimizer(below)
     if "param_groups" in below:
         below.setdefault("state", {})
     if not (below and all(_NUMBER.fullmatch(key) for key in below)):
@@ -169,26 +186,4 @@ def _settle(node: Any) -> Any:
 
 def keeps_keys(node: Mapping[str, Any]) -> bool:
     """Whether reading gives a dict's keys back as they are, with none of the guesses above."""
-    return not _is_flat_optimizer(node) and list(_settle(_Branch(node))) == list(node)
-
-
-def _is_flat_optimizer(below: Mapping[str, Any]) -> bool:
-    """Saved with `flatten_optimizer_state_dict=True`, as torchtitan does."""
-    return any(re.fullmatch(r"param_groups\..+\.lr", key) for key in below) and all(
-        re.fullmatch(r"(state|param_groups)\..+\..+", key) for key in below
-    )
-
-
-def _optimizer(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """That form repeats the options for each parameter: those with equal ones make a group."""
-    parts: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
-    for key, value in flat.items():
-        part, _, rest = key.partition(".")
-        name, _, entry = rest.rpartition(".")
-        parts[part].setdefault(name, {})[entry] = value
-    groups: dict[str, dict[str, Any]] = {}
-    for name, options in parts["param_groups"].items():
-        values = {k: v[...] if isinstance(v, Source) else v for k, v in options.items()}  # type: ignore[index]
-        same = repr(sorted(values.items()))
-        groups.setdefault(same, options | {"params": []})["params"].append(name)
-    return {"state": parts["state"], "param_groups": list(groups.values())}
+    return not is_flat_optimizer(node) and list(_settle(_Branch(node))) == list(node)

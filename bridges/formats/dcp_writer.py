@@ -14,6 +14,7 @@ from statetree.extend import (
     dtype_name,
     dumps,
     encode,
+    is_array,
     text,
 )
 
@@ -23,6 +24,10 @@ from .dcp import METADATA, OUR_METADATA, PACKAGE, keeps_keys
 from .pickling import Call, Pairs, instance
 
 _CHUNK = 256 << 20  # dcp.load reads a chunk whole, on each rank that wants any of it
+
+
+class FlatOptimizer(dict[Any, Any]):
+    """An optimizer's state that DCP had flat, and that is flat again."""
 
 
 def by_key(tree: Mapping[Any, Any]) -> dict[str, tuple[Path, Any]]:
@@ -37,10 +42,10 @@ def by_key(tree: Mapping[Any, Any]) -> dict[str, tuple[Path, Any]]:
 
 def differences(tree: Any, path: Path = ()) -> Iterator[tuple[str, Path]]:
     """What a reader will not get back as it is in `tree`: a sentence, and the place."""
-    if isinstance(tree, list) and any(map(_opens_a_list, tree)):
+    if isinstance(tree, list) and is_opened(tree):
         for place, child in enumerate(tree):
             yield from differences(child, (*path, place))
-    if not isinstance(tree, Mapping):
+    if not isinstance(tree, Mapping) or type(tree) is FlatOptimizer:
         return
     if not tree:
         yield "DCP leaves out empty dicts", path
@@ -132,18 +137,18 @@ def _entry(leaf: Any) -> Call:
 
 
 def _flatten(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """As DCP does: it looks into every dict, and into the lists that hold a dict or a tensor."""
     if isinstance(node, Mapping):
         for key, child in node.items():
             yield from _flatten(child, (*path, str(key)))
-    elif isinstance(node, list) and any(map(_opens_a_list, node)):
+    elif is_opened(node):
         for place, child in enumerate(node):
             yield from _flatten(child, (*path, place))
     else:
         yield path, node
 
 
-def _opens_a_list(item: Any) -> bool:
-    if isinstance(item, list):
-        return any(map(_opens_a_list, item))
-    return isinstance(item, Mapping | Source)
+def is_opened(node: Any) -> bool:
+    """DCP looks into every dict, and into the lists that hold a dict or a tensor."""
+    if isinstance(node, list):
+        return any(is_opened(item) or is_array(item) for item in node)
+    return isinstance(node, Mapping)

@@ -32,9 +32,11 @@ from statetree.extend import (
     as_source,
     children,
     copy,
+    dp_keys,
     dtype_name,
     encode,
     first_few,
+    flatten_optimizer,
     fold,
     has_data,
     identity,
@@ -188,6 +190,9 @@ class _Converter:
             if "other" in below:  # keys that are no parameters
                 below["state"] = below["state"] | below.pop("other")
             return below
+        if self._to == "dcp" and isinstance(node, Group) and node.meta.get("flat"):
+            if flat := flatten_optimizer(below):
+                return dcp_writer.FlatOptimizer(flat)
         name = node.meta.get("class", "dict") if isinstance(node, Group) else type(node).__name__
         if isinstance(node, Group) and name in ("dict", "OrderedDict", "Counter"):
             return ungroup(Group(below, node.meta), below, {})
@@ -213,6 +218,11 @@ class _Converter:
             return node.value
         if len(node) == 1:
             return node[0]
+        if self._to == "dcp" and node.policy != "own" and all(map(dp_keys, node.values)):
+            if len(keys := [key for value in node.values for key in dp_keys(value)]) > len({*keys}):
+                self.note("Of ranks that had the same dp_rank key, the first is exported", path)
+            united = {key: child for value in node.values[::-1] for key, child in value.items()}
+            return dict(sorted(united.items(), key=lambda item: str(item[0])))
         if node.policy == "small":
             note = "These differed between the ranks that saved, and are exported as rank 0's"
             value = next(node.values[place] for place in node.which if place is not None)

@@ -169,10 +169,12 @@ class Reader:
         return Opaque(name).opened_by(partial(self._contents, name, node))
 
     def _contents(self, name: str, record: Record) -> Any:
-        """An enum is pickled as a call with its value, and a plain object as its attributes."""
+        """An enum's value, a buffer's bytes, or a plain object's attributes."""
         module, _, last = name.rpartition(".")
         if record.state is None and [type(arg) for arg in record.args] in ([int], [str]):
             return EnumValue(module, last, None, record.args[0])
+        if name == "_io.BytesIO" and type(record.state) is tuple:
+            return self(record.state[0])
         parts = record.state if type(record.state) is tuple else (record.state,)
         if record.args or record.added or not all(type(x) in (dict, type(None)) for x in parts):
             return None

@@ -61,6 +61,8 @@ class _Loader(LiveObject):
         self._loader = loader
 
     def resized(self, matcher: Matcher, saved: ObjectState) -> ObjectState | str:
+        if "class" not in saved.meta and positions.ENDED in saved:  # from another library's file
+            saved = ObjectState(saved, saved.meta | {"class": self.state.meta["class"]})
         if matcher.chosen_by == "resize" or dp_keys(saved) or saved.keys() <= {_GENERATORS}:
             return saved
         then, now = saved.meta.get("sampler"), self.state.meta.get("sampler")

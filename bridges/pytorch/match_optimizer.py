@@ -18,10 +18,13 @@ from statetree.extend import (
     Steps,
     children,
     is_array,
+    is_flat_optimizer,
     is_keyed,
     match_keys,
+    nest_optimizer,
     own_value,
     shown,
+    unwrap,
 )
 
 from . import partials
@@ -47,6 +50,8 @@ def match_optimizer(matcher: Matcher, live: "Optimizer", source: Any, path: Path
     if not is_keyed(source):
         matcher.other_type(live.state, source, path, "an optimizer")
         return None
+    if is_flat_optimizer(source := unwrap(source)):
+        source = nest_optimizer(source)
     # A parameter has a path even while it has no state. All are asked, so globs count as used.
     selected = [matcher.selected(source, path), matcher.selected(live.state, path)]
     if not any(selected + [(*path, "state", name) in matcher.selection for name in live.by_name]):

@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from statetree.extend import ByRank, is_stateful, walk
 
+ENDED = "_iterator_finished"
 _ORDER = ("length", "shuffle", "seed")  # these and the epoch decide the list of samples
 
 
@@ -68,7 +69,7 @@ def differs_by_rank(saved: Any) -> bool:
 
 
 def has_ended(saved: Mapping[str, Any]) -> bool:
-    return saved.get("_iterator_finished") is True
+    return saved.get(ENDED) is True
 
 
 def moved(loader: Any, saved: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -201,7 +201,10 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
             source = ObjectState({"value": source}, {"boxed": True})
         elif is_keyed(source):
             saved = keyed_like(state, dict(state), source, children(source) or {})
-            source = ObjectState(saved, {"versions": v} if (v := _versions(source)) else {})
+            facts = {"versions": v} if (v := _versions(source)) else {}
+            if isinstance(source, Group) and "world_size" in source.meta:  # a loader's, under DCP
+                facts["world_size"] = source.meta["world_size"]
+            source = ObjectState(saved, facts)
         else:
             return matcher.other_type(target, source, path, f"the state of a {state.meta['class']}")
     if live.lends_arrays and not matcher.selection.everything:

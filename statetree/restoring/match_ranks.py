@@ -11,7 +11,7 @@ from ..sharding.ranks import ByRank, PerRank
 from ..tree.nodes import children, rebuild, walk
 from ..tree.paths import Path, shown
 from ..tree.plain import is_long
-from ..tree.states import ObjectState
+from ..tree.states import Group, ObjectState
 from .report import UNCLAIMED
 from .steps import ABSENT, Keep, Node, Step
 
@@ -162,10 +162,14 @@ def _at_another_world_size(matcher: "Matcher", source: Any) -> list[Any] | None:
     if found is not None:
         count = len(found) if own_index(matcher, found) is None else 0
     else:  # a loader's state is equal on all ranks, and yet belongs to their number
-        parts = walk(source, lambda node: isinstance(node, ObjectState) or is_long(node))
-        counts = [node.meta.get("world_size") for _, node in parts if isinstance(node, ObjectState)]
+        parts = walk(source, lambda node: _may_be_loader(node) or is_long(node))
+        counts = [node.meta.get("world_size") for _, node in parts if _may_be_loader(node)]
         count = next((n for n in counts if type(n) is int and not matcher.is_world_size(n)), 0)
     return [_of_rank(source, rank) for rank in range(count)] or None
+
+
+def _may_be_loader(node: Any) -> bool:
+    return isinstance(node, ObjectState) or (type(node) is Group and "world_size" in node.meta)
 
 
 def dp_keys(node: Any) -> list[Hashable]:

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from math import prod
 from typing import Any, TypeVar, cast
@@ -33,6 +34,22 @@ _CHANGED = "The tree was partly overwritten: restore it again before you use it.
 _UNCHANGED = "Nothing in the tree was changed."
 _ONLY = "Nothing in the tree was changed, except perhaps {}."
 _NAMED = 20  # paths in one warning
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A source for a bridge's restore: what `pick` takes of `whole`, of which nothing is extra."""
+
+    whole: Any
+    pick: Callable[[Matcher, Any], Any]
+    may_lack: bool = False  # whether nothing is missing either
+
+    def plan(self, matcher: Matcher, tree: Any, saved: Any) -> RestorePlan:
+        plan = matcher.plan(tree, self.pick(matcher, saved))
+        plan.report.extra.clear()
+        if self.may_lack:
+            plan.report.missing.clear()
+        return plan
 
 
 @guarded
@@ -74,10 +91,11 @@ def restore(
             selection = Selection(only, skip)
             positions = _positions(world if collective else find_world(), alone=not collective)
             matcher = Matcher(Scope(tree).live, selection, world.rank, positions, pure=False)
-            saved = resolve(source, tree)
+            excerpt = source if isinstance(source, Excerpt) else None
+            saved = resolve(excerpt.whole if excerpt else source, tree)
             if isinstance(saved, Checkpoint) and saved._stored:
                 matcher.saved_world_size = saved._stored.manifest.ranks
-            plan = matcher.plan(tree, saved)
+            plan = excerpt.plan(matcher, tree, saved) if excerpt else matcher.plan(tree, saved)
             warning, early = _check_on_all_ranks(call, plan.report, saved, selection, strict)
             if warning:
                 warnings.warn(warning, stacklevel=3)

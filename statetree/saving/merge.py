@@ -16,6 +16,7 @@ from ..format.manifest import array_key, folder_names
 from ..sharding.ranks import ADVICE, Places, Policy, members, rank_text
 from ..tree.codec import encode_places, fill_in
 from ..tree.paths import Path, shown
+from ..tree.states import UNITED
 from ..tree.values import Doc, decode_value, dumps
 from .owners import Dropped, settle_owners
 from .placement import Placer
@@ -42,11 +43,12 @@ class _Place(NamedTuple):
     policy: Policy = "small"  # of plain values here
     united: int = 1  # for how many more levels keys are united, whatever they hold
     dropped: Dropped | None = None  # in an optimizer's "state": the ranks whose copies do not count
+    unites_dicts: bool = False  # whether plain dicts are united at any depth
 
     def children(self, keys: Iterable[Hashable], folders: Iterable[str]) -> list["_Place"]:
-        policy, united = self.policy, self.united - 1
+        rest = self.policy, self.united - 1, self.dropped, self.unites_dicts
         return [
-            _Place((*self.path, key), (*self.folders, folder), policy, united, self.dropped)
+            _Place((*self.path, key), (*self.folders, folder), *rest)
             for key, folder in zip(keys, folders, strict=True)
         ]
 
@@ -150,11 +152,14 @@ class _Merger:
         elif sort in _UNITED and place.policy != "object":
             place = place._replace(united=_UNITED[sort])
         head, below = _united(variants)
+        if sort != "dict" or "meta" in head and UNITED in head["meta"]["keys"]:
+            place = place._replace(unites_dicts=sort == "dict")
         if place.united == 2 and place.path[-1:] == ("state",):
             head, dropped = settle_owners(variants, head)
             place = place._replace(dropped=dropped)
         docs = _distinct(variants)
-        if place.united < 1 and any(len(doc["keys"]) != len(below) for doc in docs):
+        keys_differ = any(len(doc["keys"]) != len(below) for doc in docs)
+        if place.united < 1 and keys_differ and not place.unites_dicts:
             is_one_value = place.policy == "object" or all(map(is_plain, docs))
             if is_one_value and not any(map(self.is_sharded, docs)):
                 return self.by_rank(grouped(variants), place, place.policy)

@@ -24,7 +24,7 @@ from .nodes import (
 from .opaque import Opaque
 from .paths import Path, shown, text
 from .plain import CONTAINERS, DICTS, is_flat
-from .states import Group, ModelState, ObjectState, OptimizerState, State, versioned
+from .states import UNITED, Group, ModelState, ObjectState, OptimizerState, State, versioned
 from .values import Doc, Unstorable, decode_value, encode_value
 
 _STATES: dict[str, type[State]] = {s.tag: s for s in (ModelState, OptimizerState, ObjectState)}
@@ -89,8 +89,11 @@ def encode_structure(structure: Structure, root: Path = ()) -> EncodedStructure:
         keys = data.keys if isinstance(data, Branch) else data or range(len(below))
         if isinstance(original, PerRank):
             owner = "own"
-        elif type(original) in _STATES.values() and _policy(owner, path) == "same":
-            owner = original, len(path)
+        elif type(original) in _STATES.values():
+            if owner == "small" or _policy(owner, path) == "same":
+                owner = original, len(path)
+        elif owner == "same" and type(original) is Group and UNITED in original.meta:
+            owner = "small"
         if isinstance(original, OptimizerState):
             found.optimizers.append((path, original.with_children({"state": Group()})))
 

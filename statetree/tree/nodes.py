@@ -21,6 +21,7 @@ from ..sharding.spec import Shard, Spec
 from . import jax_nodes
 from .classes import as_member_of
 from .configs import config_of
+from .flat_optimizers import flatten_optimizer, is_flat_optimizer
 from .paths import Path, shown
 from .plain import CONTAINERS, is_long
 from .plain import SCALARS as SCALARS
@@ -193,6 +194,8 @@ def keyed_like(target: Any, below: Children, source: Any, saved: Children) -> Ch
     if below and isinstance(source, Group) and source.meta.get("text_keys"):
         mine = {str(key): key for key in below}
         return {mine.get(str(key), key): child for key, child in saved.items()}
+    if "param_groups" in saved and is_flat_optimizer(below):
+        return flatten_optimizer(saved) or saved
     for kind in set(map(type, below)):
         if issubclass(kind, Enum):
             saved = {as_member_of(kind, key): child for key, child in saved.items()}

@@ -80,6 +80,11 @@ class State(dict[Any, Any]):
         return str(late.module("view.html").tree_html(self))
 
 
+# In a `Group`'s meta, for a save by DCP's rules: the ranks' dicts are united at every depth, and
+# whatever else differs is kept for each rank.
+UNITED = "united"
+
+
 class Group(State):
     """A read-only dict: one of a lazy tree, or the per-parameter part of an `OptimizerState`.
 

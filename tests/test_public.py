@@ -14,7 +14,7 @@ from statetree import cli
 BRIDGES = ["plain", "fsdp1", "fsdp2", "dcp"]
 BRIDGES += ["trainers.lightning", "trainers.fabric", "trainers.accelerate"]
 MEMBERS = {
-    "Run": "save restore wait steps latest best open path history should_stop",
+    "Run": "save restore wait steps latest best open path follow pin unpin history should_stop",
     "ModelState": "trainable",
     "Mesh": "axis_names ranks shape",
     "NamedSharding": "boxes",

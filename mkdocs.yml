@@ -9,6 +9,7 @@ nav:
   - incremental.md
   - storage.md
   - trainers.md
+  - dcp.md
   - Migrating from DCP and torch.save: other-formats.md
   - Migrating from FSDP1: state-dicts.md
   - notebook.md

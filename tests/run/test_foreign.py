@@ -115,7 +115,9 @@ def test_the_history_of_no_run_names_the_folder(path):
 @pytest.mark.parametrize("by", ["obstore", "tensorstore"])
 def test_a_listing_with_a_refused_page_is_an_error(gcs, status, by, monkeypatch):
     saved(where := f"gs://bucket/{by}{status}", 1, 2, 3)
-    gcs.objects |= {f"{by}{status}/.{number}": (0, b"") for number in range(10)}  # the steps come last
+    gcs.objects |= {
+        f"{by}{status}/.{number}": (0, b"") for number in range(10)
+    }  # the steps come last
     if by == "tensorstore":
         monkeypatch.setattr("statetree.storage.catalog._store", None)
     for refused in range(3):

@@ -40,23 +40,23 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
 
 
-def install():
-    """The path of SeaweedFS's `weed`, installed from conda-forge on first use."""
-    weed = TOOLS / "seaweedfs/bin/weed"
+def install(package="seaweedfs", program="weed"):
+    """The path of a program, installed from conda-forge on first use."""
+    path = TOOLS / package / "bin" / program
     TOOLS.mkdir(exist_ok=True)
-    with open(TOOLS / "seaweedfs.lock", "w") as lock:
+    with open(TOOLS / f"{package}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if weed.exists():
-            return weed
+        if path.exists():
+            return path
         conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
         if conda is None:
-            raise Unavailable("Installing SeaweedFS needs micromamba, mamba or conda")
-        command = [conda, "create", "-y", "-q", "-p", weed.parents[1]]
-        command += ["--override-channels", "-c", "conda-forge", "seaweedfs"]
+            raise Unavailable(f"Installing {package} needs micromamba, mamba or conda")
+        command = [conda, "create", "-y", "-q", "-p", path.parents[1]]
+        command += ["--override-channels", "-c", "conda-forge", package]
         done = subprocess.run(command, capture_output=True, text=True)
-        if not weed.exists():
-            raise Unavailable(f"SeaweedFS could not be installed: {done.stderr[-500:]}")
-        return weed
+        if not path.exists():
+            raise Unavailable(f"{package} could not be installed: {done.stderr[-500:]}")
+        return path
 
 
 def _free_ports(count):

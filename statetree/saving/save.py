@@ -22,7 +22,7 @@ from ..storage.writer import Values, Writer, values_from
 from ..tree import codec
 from ..tree.paths import Globs, Selection
 from ..tree.values import Doc
-from . import background
+from . import background, visibility
 from .background import join_background_save
 from .plan import SavePlan, describe_on_all_ranks, plan_save
 from .replicas import Mode
@@ -171,7 +171,9 @@ def write_and_commit(call: Call, request: Request, plan: SavePlan, values: Value
                 encoded = manifest.with_shared(encoded, sum(each.nbytes for each in shared))
             begun.transaction.commit(encoded)
             request.after_commit()
-        call.broadcast()
+        shown = call.broadcast(visibility.manifest_shown(call, folder) if finished else None)
+        if shown and not finished:
+            visibility.wait_for_manifest(call, folder, shown)
     request.on_saved()
     if finished:
         phases.end("commit")
@@ -207,9 +209,6 @@ def _begin_commit(call: Call, request: Request, draft: Manifest) -> _Begun:
         damage = latest_damage(each[0] for each in seen) if request.incremental else None
         answer = transaction.id, transaction.generation, transaction.marker, folder.url, damage
     save_id, generation, marker, url, damage = call.broadcast(answer)
-    if not (transaction or commit.marker_exists(folder, marker)):
-        raise StateTreeError(
-            f"This rank's {folder} is not the folder that rank {call.world.ranks[0]} sees as "
-            f"{url}. All ranks must save to one path, on storage that they share."
-        )
+    if not transaction:
+        visibility.require_marker(call, folder, marker, url)
     return _Begun(save_id, generation, damage, transaction, encoded)

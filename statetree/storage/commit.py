@@ -40,7 +40,7 @@ from .markers import (
 
 __all__ = ["Transaction", "find_markers", "has_arrays", "marker_exists"]
 
-_PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
+_PACK = re.compile(r"packs/\d+/(\d+|index)|__index/\d+", re.ASCII)
 _OURS = re.compile(rf"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|{_PACK.pattern})", re.ASCII)
 
 # The generations that this process abandoned while a write was stuck, which may still land there.
@@ -149,8 +149,12 @@ class Transaction:
         if folder.swaps_by_rename:  # which has no condition, so no rival may be left to do it too
             self._revoke_others()
         self.committed = True  # if the swap fails we cannot tell, and must not clear its arrays
-        if not folder.swap(MANIFEST, manifest, self._version, scratch):
-            self.committed = False
+        try:
+            self.committed = folder.swap(MANIFEST, manifest, self._version, scratch)
+        except PermissionError:
+            self.committed = folder.version(MANIFEST) != self._version
+            raise
+        if not self.committed:
             raise self._conflict()
         if self._version is None and not folder.swaps_by_rename and self._was_cleared():
             self.committed = False

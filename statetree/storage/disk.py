@@ -20,6 +20,7 @@ from .folder import LARGEST_REQUEST, Buffers, scatter
 LARGE = 1 << 20  # smaller files are not sent to the disk until the final sync
 MANY = 64  # with more files and folders than this, one sync of their file system is quicker
 _THREADS = 16
+_CANNOT = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS
 
 
 def fsync(path: str | os.PathLike[str]) -> None:
@@ -28,7 +29,7 @@ def fsync(path: str | os.PathLike[str]) -> None:
         os.fsync(fd)
     except OSError as error:
         # Some network file systems cannot sync a folder, and have no need to.
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and os.path.isdir(path)):
+        if not (error.errno in _CANNOT and os.path.isdir(path)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         os.close(fd)

@@ -116,6 +116,11 @@ class Folder(ABC):
         """Whether the path names an object in a bucket. On a disk, `names` raises for a file."""
         return False
 
+    @property
+    def lag(self) -> float:
+        """The seconds after which a file that another machine has written must show here."""
+        return 0.0
+
     def refresh(self) -> None:  # noqa: B027
         """Forget that files were absent, which a network file system remembers for a while."""
 

@@ -9,16 +9,22 @@ import fcntl
 import os
 import re
 import stat
+import struct
+import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..arrays.jobs import THREADS, Job
+from ..arrays.jobs import THREADS, Job, call_timeout, require_wanted
 from ..arrays.source import Array
 from ..errors import Damaged
-from .disk import LEAST_DIRECT, Unsynced, fsync, read_direct, read_some
+from ..format.manifest import HEAD_BYTES, MANIFEST
+from . import mounts
+from .disk import LEAST_DIRECT, Unsynced, fsync, is_plain_disk, read_direct, read_some
 from .drivers import open_driver, put
 from .folder import Buffers, Folder, Owner
 
@@ -30,8 +36,12 @@ _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW  # a named pipe must not blo
 # tensorstore takes a backslash for a slash, and refuses its locks' suffix and what is not UTF-8.
 _UNSAFE_FOR_TENSORSTORE = re.compile(r"\\|\.__lock(/|$)|[\udc80-\udcff]")
 
+_NO_RENAME = errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV
+# Seconds. This machine has no cache, but may serve the disk to one that writes its files back late.
+_LOCAL_LAG = 10.0
+
 # The markers that this process has locked. Testing the lock would not show them: it never blocks.
-_locked: dict[str, int] = {}
+_locked: dict[str, int | None] = {}
 os.register_at_fork(after_in_child=_locked.clear)
 
 
@@ -54,6 +64,14 @@ class LocalFolder(Folder):
 
     def _path(self, key: str) -> str:
         return f"{self.root}/{key}"
+
+    @cached_property
+    def _is_mount(self) -> bool:
+        return mounts.is_caching_mount(self.root)
+
+    @property
+    def lag(self) -> float:
+        return mounts.LAG if self._is_mount else _LOCAL_LAG
 
     def child(self, name: str) -> "LocalFolder":
         child = LocalFolder(self._path(name))
@@ -79,6 +97,29 @@ class LocalFolder(Folder):
         return os.path.islink(self._path(name)) or any(map(os.path.islink, inside))
 
     def _open(self, key: str) -> tuple[int, int]:
+        try:
+            return self._open_now(key)
+        except FileNotFoundError:
+            if "/" not in key or not self._is_mount:
+                raise
+        self._wait_for(key)
+        return self._open_now(key)
+
+    def _wait_for(self, key: str) -> None:
+        """A mount may show a new manifest before the other machines' files. That is no damage."""
+
+        def is_settled() -> bool:
+            self.refresh(key.rpartition("/")[0])
+            try:
+                age = time.time() - os.path.getmtime(self._path(MANIFEST))
+            except OSError:
+                return True
+            return abs(age) > self.lag or os.path.lexists(self._path(key))
+
+        limit = min(self.lag, (call_timeout() or 2 * self.lag) / 2)
+        mounts.wait_until(is_settled, limit, require_wanted)
+
+    def _open_now(self, key: str) -> tuple[int, int]:
         """Return the descriptor and size of a regular file.
 
         Links are followed, since a download cache is all links and stamps prove whose bytes they
@@ -149,7 +190,7 @@ class LocalFolder(Folder):
         if not once or size < LEAST_DIRECT:
             return None
         try:
-            fd, found = self._open(key)
+            fd, found = self._open_now(key)
         except OSError:
             return None
         try:
@@ -199,10 +240,22 @@ class LocalFolder(Folder):
             status = os.stat(self._path(key))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return status.st_ino, status.st_mtime_ns, status.st_size
+        # On a mounted bucket a file's inode number and time may change though the file has not,
+        # and the time may count whole seconds. The start of a manifest has its id and checksum.
+        is_plain = is_plain_disk(status.st_dev)
+        if key == MANIFEST:
+            return status.st_mtime_ns * is_plain, status.st_size, self._start_of(key)
+        return status.st_mtime_ns, status.st_size, status.st_ino * is_plain
 
-    def refresh(self) -> None:
-        for folder in (*reversed(Path(self.root).parents), Path(self.root)):
+    def _start_of(self, key: str) -> bytes:
+        with suppress(Damaged, FileNotFoundError, PermissionError):
+            fd, _ = self._open_now(key)
+            with open(fd, "rb", buffering=0) as file:
+                return file.read(HEAD_BYTES)
+        return b""
+
+    def refresh(self, name: str = "") -> None:
+        for folder in (*reversed((path := Path(self.root, name)).parents), path):
             with suppress(OSError):  # opening a folder makes an NFS client ask the server again
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
@@ -218,8 +271,28 @@ class LocalFolder(Folder):
             os.replace(self._path(scratch), self._path(key))
         except FileNotFoundError:  # a rival has deleted it, to stop this very swap
             return False
+        except OSError as error:
+            if error.errno not in _NO_RENAME:
+                raise
+            if self.version(scratch) is None:
+                return False
+            self._write_in_place(key, data)
         fsync(self.root)
         return True
+
+    def _write_in_place(self, key: str, data: bytes) -> None:
+        """For a mounted bucket that cannot rename. It uploads a file whole, as that is closed."""
+        self.swaps_by_rename = False
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        try:
+            fd = os.open(self._path(key), flags, 0o666)
+        except PermissionError as error:
+            raise PermissionError(
+                error.errno,
+                f"{self} can neither rename a file nor overwrite {key}. Save to a new folder, or "
+                "let the mount overwrite files, as Mountpoint's --allow-overwrite does.",
+            ) from None
+        _write_and_close(fd, data, self._path(key))
 
     def delete(self, keys: Iterable[str]) -> None:
         top = False
@@ -229,7 +302,8 @@ class LocalFolder(Folder):
                 os.unlink(self._path(key))
                 top |= "/" not in key
         if top:  # only the manifest and the markers must disappear in order
-            fsync(self.root)
+            with suppress(FileNotFoundError):  # a bucket's folder goes with its last file
+                fsync(self.root)
 
     def prune(self, name: str = "") -> None:
         if not name:
@@ -248,9 +322,13 @@ class LocalFolder(Folder):
             self._created_folders.append(path)
             path = os.path.dirname(path)
         os.makedirs(self.root, exist_ok=True)
-        fd = _locked[self._path(key)] = os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666)
+        # A mounted bucket shows a file to other machines only when nobody has it open for writing.
+        _locked[path := self._path(key)] = None
+        if not os.path.lexists(path):
+            _write_and_close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), b"", path)
         with suppress(OSError):  # some cluster file systems have no locks
-            fcntl.lockf(fd, fcntl.LOCK_EX)
+            fd = _locked[path] = os.open(path, _READ)
+            fcntl.lockf(fd, fcntl.LOCK_SH)
         for folder in (self.root, *map(os.path.dirname, self._created_folders)):
             fsync(folder)
 
@@ -263,14 +341,30 @@ class LocalFolder(Folder):
             return "alive"
         try:
             with open(os.open(self._path(key), _READ), "rb") as file:
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return "alive" if _is_locked(file.fileno()) else "dead"
         except FileNotFoundError:
             return "dead"
-        except BlockingIOError:
-            return "alive"
         except OSError:
             return "unknown"
-        return "dead"
+
+
+def _is_locked(fd: int) -> bool:
+    """Whether another process has a lock on the file. Python has no name for `struct flock`."""
+    layout, at = ("hhqqi0q", 0) if sys.platform == "linux" else ("qqihhi", 3)
+    fields = [fcntl.F_WRLCK * (i == at) for i in range(5 + bool(at))]
+    answer = fcntl.fcntl(fd, fcntl.F_GETLK, struct.pack(layout, *fields))
+    return bool(struct.unpack(layout, answer)[at] != fcntl.F_UNLCK)
+
+
+def _write_and_close(fd: int, data: bytes | Array, path: str) -> None:
+    """A mount may report a failed upload only to the descriptor that wrote the file."""
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)  # type: ignore[arg-type]
+            file.flush()
+            os.fsync(fd)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
 
 
 def _open_unless_link(path: str) -> int | None:

@@ -159,7 +159,7 @@ def test_ranks_that_do_not_see_the_same_folder_fail_at_save_time(rank, folder):
         (folder / node).mkdir(exist_ok=True)
     os.chdir(folder / ("b" if rank == 2 else "a"))
     with pytest.raises(st.StateTreeError, match="On rank 2: .* not the folder that rank 0 sees"):
-        st.save(tree(rank), "ckpt")
+        st.save(tree(rank), "ckpt", timeout=8)  # it waits for half of that
     assert os.listdir(folder / "a") == os.listdir(folder / "b") == []
 
 

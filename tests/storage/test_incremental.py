@@ -208,6 +208,7 @@ def test_a_checkpoint_can_be_its_own_base(path, layout):
     for step in range(3):
         st.save(frozen_and_head(step), path, base=path, overwrite=True, layout=layout)
     assert shared(path) == FROZEN and same(st.load(path), frozen_and_head(2))
+    assert sorted(os.listdir(path)) == ["arrays.2", "statetree.json"]
 
 
 def test_a_write_never_goes_through_a_hard_link(tmp_path):
@@ -245,6 +246,7 @@ def test_a_run_shares_with_the_step_that_it_last_saved_or_restored(path):
         run.save(4, run.restore(frozen_and_head(9), 2))
     assert [shared(path / str(step)) for step in (2, 3, 4)] == [FROZEN, FROZEN, FROZEN + 8 * 10484]
     assert same(st.load(path / "4"), frozen_and_head(2))
+    assert sorted(os.listdir(path)) == ["2", "3", "4"]
     command = [sys.executable, "-m", "statetree", "ls", path, "--json"]
     rows = json.loads(subprocess.check_output(command))
     assert [row["shared"] for row in rows] == [shared(path / str(step)) for step in (2, 3, 4)]

@@ -12,7 +12,7 @@ import statetree as st
 from statetree.format import manifest
 from statetree.storage import catalog
 from tests.ranks import on_ranks
-from tests.storage.samples import contents, flip, manifest_of, same, whole
+from tests.storage.samples import contents, flip, manifest_of, same, top_level, whole
 from tests.storage.test_incremental import FROZEN, frozen_and_head
 
 
@@ -123,7 +123,6 @@ def test_opening_a_file_takes_few_requests(kind, count, s3, s3_url, proxy, path)
     write(tensors, path)
     s3.put(s3_url, path.read_bytes())
     requests, downloaded = cost(proxy, lambda: opened.append(st.open(s3_url)))
-    print(kind, count, len(requests), downloaded)
     assert len(requests) <= most and downloaded < path.stat().st_size / 4
     name = list(tensors)[-1]
     assert (opened[0][name][-5:] == count - 1).all()
@@ -143,9 +142,8 @@ def test_unchanged_bytes_are_copied_by_the_server(s3, s3_url, proxy, layout):
                 proxy,
                 lambda: (run.save(step, frozen_and_head(step)), run.wait()),  # noqa: B023
             )
-            print(layout, step, uploaded(requests), downloaded)
     assert uploaded(requests) + downloaded < 0.04 * FROZEN
-    assert run.steps() == [2] and same(st.load(run.path(2)), frozen_and_head(2))
+    assert top_level(run.dir) == ["2"] and same(st.load(run.path(2)), frozen_and_head(2))
 
 
 def test_google_cloud_storage_copies_too(gcs, layout):

@@ -6,7 +6,7 @@ or `Source` for its files. These names are not yet public: they may change in an
 
 from .arrays.checksums import checksums, compared_data
 from .arrays.coding import Coded, CodedPiece, Coding
-from .arrays.jobs import BLOCK, Job, require_wanted, run_jobs
+from .arrays.jobs import BLOCK, MEMORY, Job, require_wanted, run_jobs
 from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
 from .arrays.lazy import InlineArray, LazyArray, lazily
 from .arrays.local import (
@@ -22,14 +22,14 @@ from .arrays.local import (
 from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_values, span_jobs
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
-from .format.manifest import MANIFEST
-from .interrupts import Undo, start_thread
+from .format.manifest import MANIFEST, generation_of
+from .interrupts import Undo, guarded, start_thread
 from .live.objects import is_plain_object
 from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call
-from .ranks.world import TIMEOUT, World
+from .ranks.world import TIMEOUT, World, find_world
 from .restoring.match import Allocate, Matcher
 from .restoring.match_arrays import fill_made
 from .restoring.match_ranks import dp_keys, own_value
@@ -38,6 +38,8 @@ from .restoring.reads import fill_array
 from .restoring.restore import load
 from .restoring.steps import ABSENT, Done, Keep, Node, Step, Steps
 from .saving.background import join_background_save
+from .saving.save import Request, begin, save_now
+from .saving.save_async import save_later
 from .sharding.box import Box, Shape, blocks, ceil_div, cover_fault, unflatten
 from .sharding.mesh import Mesh, P
 from .sharding.ranks import ByRank, PerRank, rank_text
@@ -64,7 +66,7 @@ from .tree.nodes import (
 )
 from .tree.opaque import Opaque
 from .tree.outline import describe
-from .tree.paths import Path, first_few, shown, text
+from .tree.paths import Path, Selection, first_few, shown, text
 from .tree.states import Group, Member, ModelState, ObjectState, OptimizerState, State, versioned
 from .tree.values import Doc, TorchValue, dumps
 from .tree.wrappers import WRAPPERS, is_wrapped, match_keys, match_versions, without_wrappers

@@ -16,6 +16,8 @@ os.environ.update(
     TENSORSTORE_GCS_HTTP_URL=_NOWHERE,
     GOOGLE_AUTH_TOKEN_FOR_TESTING="test",
     GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",
     TORCHDYNAMO_DISABLE="1",
 )

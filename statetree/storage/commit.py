@@ -50,8 +50,9 @@ _abandoned: set[tuple[str, int]] = set()
 class Transaction:
     """Locks a folder for one save. If it cannot, it raises FileExistsError and changes nothing.
 
-    A run passes the last two arguments. `require_turn` raises if another job has taken the run
-    over. Generations below `first_generation` may belong to saves whose markers are gone.
+    A run passes `require_turn`, which raises if another job has taken the run over. Generations
+    below `first_generation` may belong to saves whose markers are gone. With `shares_folder`, the
+    folder may hold other files, which stay.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Transaction:
         progress: Callable[[], None] = lambda: None,
         require_turn: Callable[[], None] = lambda: None,
         first_generation: int = 0,
+        shares_folder: bool = False,
     ) -> None:
         self.folder, self.id, self._progress = folder, secrets.token_hex(16), progress
         self._version, self._require_turn = folder.version(MANIFEST), require_turn
@@ -76,7 +78,7 @@ class Transaction:
         if MANIFEST not in names and (late := sorted(n for n in present if n < first_generation)):
             self._stale[revoked_marker(late)] = late
         self._old = _saved_generations(folder, names, self._stale)
-        self._require_ours(names, overwrite)
+        self._require_ours(names, overwrite, shares_folder)
         dead = {m: ns for m, ns in self._stale.items() if owner_of(folder, m) == "dead"}
         freed = {n for listed in dead.values() for n in listed} - self._old
         # Even a dead save may have left a rank that still writes, so its generation is not reused.
@@ -101,7 +103,7 @@ class Transaction:
         self._stale = {m: ns for m, ns in self._stale.items() if m not in dead}
         self._started = True
 
-    def _require_ours(self, names: list[str], overwrite: bool) -> None:
+    def _require_ours(self, names: list[str], overwrite: bool, shares_folder: bool) -> None:
         folder = self.folder
         if MANIFEST in names or self._old:
             if not (self._old or _has_our_manifest(folder)):
@@ -110,7 +112,7 @@ class Transaction:
                 raise FileExistsError(
                     f"{folder} already holds a checkpoint. Pass overwrite=True to replace it."
                 )
-        elif names and not self._stale:
+        elif names and not (self._stale or shares_folder):
             raise FileExistsError(
                 f"{folder} is not a checkpoint, and holds other files ({', '.join(names[:3])}). "
                 "statetree never deletes those, even with overwrite=True: save to a new or empty "

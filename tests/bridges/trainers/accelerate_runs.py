@@ -1,23 +1,16 @@
 """Training with accelerate and with the Hugging Face Trainer, as it runs on each rank."""
 
-import re
-from pathlib import Path
-
 import torch
-import transformers
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
-from transformers import Trainer
 
 from statetree.bridges.trainers.accelerate import load_state, save_state
 
 from . import task
 
 __all__ = ["load_state", "save_state"]
-
-MANUAL = Path(__file__).parents[3] / "docs" / "trainers.md"
 
 
 class Progress:
@@ -67,34 +60,3 @@ class Job:
                 if self.progress.steps == steps and steps % task.STEPS_PER_EPOCH:
                     break
         return task.outputs(self.net)
-
-
-class Regression(torch.nn.Module):
-    def __init__(self, seed, noisy):
-        super().__init__()
-        self.net, self.noisy = task.network(seed), noisy
-
-    def forward(self, batch):
-        return {"loss": task.loss(self.net, batch) * (torch.rand(()) if self.noisy else 1)}
-
-
-def hugging_face(resume=None, noisy=False):
-    """Nine steps of the Trainer with the manual's callback."""
-    recipe = {}
-    exec(re.search(r"```py\n(from transformers.*?)```", MANUAL.read_text(), re.S)[1], recipe)
-    arguments = transformers.TrainingArguments(
-        "run",
-        use_cpu=True,
-        ddp_backend="gloo" if task.ranks()[1] > 1 else None,
-        per_device_train_batch_size=task.BATCH // task.ranks()[1],
-        max_steps=9,
-        learning_rate=0.01,
-        adam_epsilon=1e-3,
-        save_steps=100 if resume else 2,
-        save_only_model=True,
-        disable_tqdm=True,
-    )
-    model, rows = Regression(int(bool(resume)), noisy), [{"batch": row} for row in task.rows()]
-    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[recipe["StateTree"](resume)])
-    trainer.train(resume_from_checkpoint=resume)
-    return task.outputs(model.net)

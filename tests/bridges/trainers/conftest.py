@@ -11,7 +11,7 @@ import pytest
 from tests import ranks
 
 
-def _in_host(module, work):
+def _in_host(module, work, may_die):
     runs = importlib.import_module(f"{__package__}.{module}")
     count, fn = cloudpickle.loads(work)
     ranks._context = multiprocessing.get_context("fork")
@@ -23,8 +23,10 @@ def _in_host(module, work):
         return fn(runs)
 
     if count == 1:
-        return cloudpickle.dumps(ranks.on_ranks(1, lambda _: fn(runs), group=False))
-    return cloudpickle.dumps(ranks.on_ranks(count, as_under_torchrun))
+        return cloudpickle.dumps(
+            ranks.on_ranks(1, lambda _: fn(runs), group=False, may_die=may_die)
+        )
+    return cloudpickle.dumps(ranks.on_ranks(count, as_under_torchrun, may_die=may_die))
 
 
 @pytest.fixture(scope="session")
@@ -41,9 +43,10 @@ def launch(host, request, tmp_path):
     """
     folder = str(tmp_path)
 
-    def run(count, fn, every=False):
+    def run(count, fn, every=False, may_die=False):
         work = cloudpickle.dumps((count, lambda runs: os.chdir(folder) or fn(runs)))
-        results = cloudpickle.loads(host.submit(_in_host, request.module.RUNS, work).result())
+        done = host.submit(_in_host, request.module.RUNS, work, may_die)
+        results = cloudpickle.loads(done.result())
         return results if every else results[0]
 
     return run

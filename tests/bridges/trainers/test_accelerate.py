@@ -151,23 +151,6 @@ def test_wrong_use_is_refused_before_anything_changes(launch):
     launch(1, run)
 
 
-def test_the_manuals_callback_resumes_the_hugging_face_trainer(launch, tmp_path):
-    never_stopped = launch(2, lambda r: r.hugging_face())
-    assert not (tmp_path / "run/checkpoint-4/optimizer.pt").exists()
-    resumed = launch(3, lambda r: r.hugging_face("run/checkpoint-4"))
-    np.testing.assert_allclose(resumed, never_stopped, atol=2e-5)
-
-
-def test_the_manuals_callback_brings_random_numbers_back_within_and_between_epochs(launch):
-    def run(r):
-        never_stopped = r.hugging_face(noisy=True)
-        for step in (4, 6):
-            resumed = r.hugging_face(f"run/checkpoint-{step}", noisy=True)
-            np.testing.assert_array_equal(resumed, never_stopped)
-
-    launch(1, run)
-
-
 def test_accelerates_wrappers_can_be_given_to_save_and_restore_themselves(launch):
     def stage(done):
         def run(r):

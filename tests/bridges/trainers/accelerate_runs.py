@@ -1,4 +1,4 @@
-"""Training with accelerate and with the Hugging Face Trainer, as it runs on each rank."""
+"""Training with accelerate, as it runs on each rank."""
 
 import torch
 from accelerate import Accelerator

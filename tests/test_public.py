@@ -12,7 +12,7 @@ import statetree as st
 from statetree import cli
 
 BRIDGES = ["plain", "fsdp1", "fsdp2"]
-BRIDGES += ["trainers.lightning", "trainers.fabric", "trainers.accelerate"]
+BRIDGES += ["trainers.lightning", "trainers.fabric", "trainers.accelerate", "trainers.transformers"]
 MEMBERS = {
     "Run": "save restore wait steps latest best open path history should_stop",
     "ModelState": "trainable",
@@ -24,8 +24,10 @@ MEMBERS = {
 
 
 def line(name, obj):
-    # Strategies take Lightning's arguments, and only `open` makes checkpoints and lazy arrays.
-    if isinstance(obj, property) or name.endswith(("Strategy", "Checkpoint", "LazyArray")):
+    # Strategies and trainers take their library's arguments, and only `open` makes the last two.
+    if isinstance(obj, property) or name.endswith(
+        ("Strategy", "Trainer", "Checkpoint", "LazyArray")
+    ):
         return name
     try:
         found = inspect.signature(obj)

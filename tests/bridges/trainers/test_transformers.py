@@ -305,3 +305,83 @@ def test_a_moved_method_or_an_unsupported_option_is_refused_before_the_first_ste
         refused("_load_rng_state is gone")
 
     launch(1, run)
+
+
+def test_the_mixin_resumes_trls_lora_bit_for_bit_and_saves_only_the_adapter(launch):
+    def run(r):
+        truth = r.train(r.sft(False, folder="stock"))
+        r.train(r.sft(save_total_limit=1), stop_at=5)
+        names = list(st.open("run/checkpoint-4")["model"])
+        assert len(names) == 8 and all(".lora_" in name for name in names)
+        assert r.folders() == ["README.md", "checkpoint-4"]  # TRL's own saving has run too
+        assert_array_equal(r.train(r.sft(), True), truth)
+        assert_array_equal(r.train(r.sft(folder="later"), "stock/checkpoint-4"), truth)
+
+    launch(1, run)
+
+
+@pytest.mark.integration
+def test_trls_lora_resumes_at_another_world_size_and_exports_an_adapter(launch):
+    def first(r):
+        r.train(r.sft(dropout=0), stop_at=5)
+        return r.train(r.sft(False, 0, folder="stock"))
+
+    def exported(r):
+        import peft
+
+        st.export("run/checkpoint-9", "adapter", to="huggingface")
+        return r.weights(peft.PeftModel.from_pretrained(r.llama(0, 0), "adapter"))
+
+    truth, resumed = launch(2, first), launch(3, lambda r: r.train(r.sft(dropout=0), True))
+    assert_allclose(resumed, truth, 0, 2e-6)
+    assert_array_equal(launch(1, exported), resumed)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("parallelism", ["fsdp_size", "tp_size"])
+def test_a_sharded_model_resumes_under_ddp_and_back(launch, parallelism):
+    def job(r, seed):
+        model = r.sharded(seed, **{parallelism: 2})
+        assert any(isinstance(weight, r.DTensor) for weight in model.parameters())
+        return r.trainer(model=model, batch=24 if parallelism == "tp_size" else 12)
+
+    launch(2, lambda r: r.train(job(r, 0), stop_at=3))
+    launch(3, lambda r: r.train(r.trainer(model=r.llama(1, 0)), True, stop_at=5))
+    resumed = launch(2, lambda r: r.train(job(r, 1), True))
+    assert_allclose(resumed, launch(1, lambda r: r.truth(r.llama(0, 0))), 0, 2e-6)
+
+
+def test_a_stock_checkpoint_with_the_hubs_names_resumes_and_ours_exports(launch):
+    def run(r):
+        def mixtral(seed):
+            return r.llama(seed, kind=r.transformers.MixtralConfig, num_local_experts=2)
+
+        truth = r.train(r.trainer(r.Stock, mixtral(0), folder="stock"))
+        assert_array_equal(r.train(r.trainer(model=mixtral(1)), "stock/checkpoint-4"), truth)
+        st.export("run/checkpoint-9", "hub", to="huggingface")
+        assert_array_equal(r.weights(r.AutoModelForCausalLM.from_pretrained("hub")), truth)
+
+    launch(1, run)
+
+
+def test_the_scaler_and_a_stateful_callback_resume(launch):
+    def run(r):
+        def job(kind=r.Trainer, **options):
+            options |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "score"}
+            patience = [r.transformers.EarlyStoppingCallback(3)]
+            options |= {"restore_callback_states_from_checkpoint": True, "callbacks": patience}
+            made = r.trainer(kind, **options)
+            made.compute_metrics = lambda _: {"score": 0}
+            made.accelerator.scaler = r.torch.amp.GradScaler("cpu", growth_interval=3)
+            made.accelerator.native_amp, made.accelerator.state._mixed_precision = True, "fp16"
+            return made
+
+        r.train(job(), stop_at=5)
+        truth = r.train(stock := job(r.Stock, folder="stock"))
+        assert_array_equal(r.train(resumed := job(), True), truth)
+        assert resumed.state.global_step == stock.state.global_step == 8
+        assert (
+            resumed.accelerator.scaler.get_scale() == stock.accelerator.scaler.get_scale() > 2**16
+        )
+
+    launch(1, run)

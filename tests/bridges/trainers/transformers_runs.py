@@ -1,9 +1,12 @@
 """Small jobs for Hugging Face's Trainer. The stock one, never stopped, is their truth."""
 
+import gc
 import os
+import re
 import signal
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import transformers
@@ -18,6 +21,8 @@ from tests.faults import before
 
 Stock = transformers.Trainer
 _ = transformers.LlamaForCausalLM  # imported once, before the ranks fork
+gc.freeze()  # the Trainer collects garbage at each start
+MANUAL = Path(__file__).parents[3] / "docs" / "trainers.md"
 SIZES = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
@@ -150,3 +155,34 @@ def killed_at(number):
     with before(LocalFolder, "write", tick):
         yield
     left[0] = -1
+
+
+def sft(is_ours=True, dropout=0.2, **options):
+    """TRL's SFTTrainer with LoRA. Ours is the class that the manual defines."""
+    import datasets
+    import peft
+    import tokenizers
+    import trl
+
+    manual = {}
+    exec(re.search(r"```py\n(import trl\n.*?class .*?\n)", MANUAL.read_text(), re.S)[1], manual)
+    words = tokenizers.models.WordLevel({str(n): n for n in range(16)}, "0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
+    )
+    data = datasets.Dataset.from_list([{"input_ids": row["labels"].tolist()} for row in tokens()])
+    return (manual["SFTTrainer"] if is_ours else trl.SFTTrainer)(
+        llama(0, 0),
+        arguments(kind=trl.SFTConfig, bf16=False, **options),
+        train_dataset=data,
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(r=2, lora_dropout=dropout, task_type="CAUSAL_LM"),
+    )
+
+
+def sharded(seed, **parallelism):
+    """A model that transformers shards as it loads it."""
+    llama(seed, 0).save_pretrained(f"base-{seed}")
+    torch.distributed.barrier()
+    config = transformers.distributed.DistributedConfig(**parallelism)
+    return AutoModelForCausalLM.from_pretrained(f"base-{seed}", distributed_config=config)

@@ -24,7 +24,8 @@ from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST, generation_of
 from .interrupts import Undo, guarded, start_thread
-from .live.objects import is_plain_object
+from .live.capture import capture
+from .live.objects import is_plain_object, object_state
 from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
@@ -35,7 +36,7 @@ from .restoring.match_arrays import fill_made
 from .restoring.match_ranks import dp_keys, own_value
 from .restoring.open import resolve
 from .restoring.reads import fill_array
-from .restoring.restore import load
+from .restoring.restore import Excerpt, load, restore
 from .restoring.steps import ABSENT, Done, Keep, Node, Step, Steps
 from .saving.background import join_background_save
 from .saving.save import Request, begin, save_now
@@ -52,6 +53,7 @@ from .storage.folder import Folder, PathLike, locate
 from .storage.local import LocalFolder
 from .tree.classes import EnumValue, attributes
 from .tree.codec import MALFORMED, decode, encode, ungroup
+from .tree.flat_optimizers import flatten_optimizer, is_flat_optimizer, nest_optimizer
 from .tree.nodes import (
     MAX_DEPTH,
     Root,
@@ -67,6 +69,16 @@ from .tree.nodes import (
 from .tree.opaque import Opaque
 from .tree.outline import describe
 from .tree.paths import Path, Selection, first_few, shown, text
-from .tree.states import Group, Member, ModelState, ObjectState, OptimizerState, State, versioned
+from .tree.plain import is_long
+from .tree.states import (
+    UNITED,
+    Group,
+    Member,
+    ModelState,
+    ObjectState,
+    OptimizerState,
+    State,
+    versioned,
+)
 from .tree.values import Doc, TorchValue, dumps
 from .tree.wrappers import WRAPPERS, is_wrapped, match_keys, match_versions, without_wrappers

@@ -4,10 +4,11 @@ import json
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,12 +73,27 @@ class _Training:
     is_running: bool = False
 
 
+@contextmanager
+def _changed(args: Any, name: str, value: object) -> Iterator[None]:
+    before = getattr(args, name)
+    setattr(args, name, value)
+    try:
+        yield
+    finally:
+        setattr(args, name, before)
+
+
 class _Checkpoints(_Stock):  # type: ignore[misc]
     """Stands right above the stock Trainer, so the overrides of every subclass still run."""
 
-    @cached_property
-    def _training(self) -> _Training:
-        return _Training()
+    @wraps(_Stock.__init__)
+    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
+        self._training = _Training()
+        with ExitStack() as stack:
+            if args and getattr(model, "is_distributed_loading_by_transformers", False):
+                # The stock Trainer refuses such a model, as it could not save the optimizer.
+                stack.enter_context(_changed(args, "save_only_model", True))
+            super().__init__(model, args, *more, **options)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checks.require_methods(_Stock)
@@ -284,11 +300,8 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
         if self.args.should_save and output.is_committed(best):
             if Path(best).parent == Path(self._get_output_dir(trial)):
                 output.remove_old(Path(best), limit, best)
-        self.args.save_total_limit = None
-        try:
+        with _changed(self.args, "save_total_limit", None):
             return super()._finalize_training(trial, *args, **kwargs)
-        finally:
-            self.args.save_total_limit = limit
 
     @property
     def _is_collective(self) -> bool:

@@ -338,16 +338,16 @@ def test_trls_lora_resumes_at_another_world_size_and_exports_an_adapter(launch):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("parallelism", ["fsdp_size", "tp_size"])
-def test_a_sharded_model_resumes_under_ddp_and_back(launch, parallelism):
-    def job(r, seed):
-        model = r.sharded(seed, **{parallelism: 2})
-        assert any(isinstance(weight, r.DTensor) for weight in model.parameters())
-        return r.trainer(model=model, batch=24 if parallelism == "tp_size" else 12)
+@pytest.mark.parametrize("how", ["plugin", "fsdp_size", "tp_size"])
+def test_a_sharded_model_resumes_under_ddp_and_back(launch, how):
+    def train(r, seed, **options):
+        weights = r.train(job := r.sharded(seed, how), **options)
+        assert any(isinstance(weight, r.DTensor) for weight in job.model.parameters())
+        return weights
 
-    launch(2, lambda r: r.train(job(r, 0), stop_at=3))
+    launch(2, partial(train, seed=0, stop_at=3))
     launch(3, lambda r: r.train(r.trainer(model=r.llama(1, 0)), True, stop_at=5))
-    resumed = launch(2, lambda r: r.train(job(r, 1), True))
+    resumed = launch(2, partial(train, seed=1, resume=True))
     assert_allclose(resumed, launch(1, lambda r: r.truth(r.llama(0, 0))), 0, 2e-6)
 
 

@@ -180,9 +180,24 @@ def sft(is_ours=True, dropout=0.2, **options):
     )
 
 
-def sharded(seed, **parallelism):
-    """A model that transformers shards as it loads it."""
+def sharded(seed, how):
+    """A job on two ranks. accelerate shards only on accelerators, so it is told that this is one."""
+    from accelerate import DistributedType, ParallelismConfig
+    from accelerate.state import AcceleratorState
+
+    if how == "plugin":
+        real = AcceleratorState.__init__
+
+        def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+            real(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+            if fsdp_plugin:
+                self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+        AcceleratorState.__init__ = with_fsdp
+        return trainer(model=llama(seed, 0), fsdp=True, fsdp_config={"version": 2})
+    ParallelismConfig._validate_accelerator = lambda *_: None
     llama(seed, 0).save_pretrained(f"base-{seed}")
     torch.distributed.barrier()
-    config = transformers.distributed.DistributedConfig(**parallelism)
-    return AutoModelForCausalLM.from_pretrained(f"base-{seed}", distributed_config=config)
+    config = transformers.distributed.DistributedConfig(**{how: 2})
+    model = AutoModelForCausalLM.from_pretrained(f"base-{seed}", distributed_config=config)
+    return trainer(model=model, batch=24 if how == "tp_size" else 12)

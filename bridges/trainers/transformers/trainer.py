@@ -86,7 +86,7 @@ def _changed(args: Any, name: str, value: object) -> Iterator[None]:
 class _Checkpoints(_Stock):  # type: ignore[misc]
     """Stands right above the stock Trainer, so the overrides of every subclass still run."""
 
-    @wraps(_Stock.__init__)
+    @wraps(transformers.Trainer.__init__)
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         self._training = _Training()
         with ExitStack() as stack:
@@ -320,7 +320,7 @@ class Checkpointing:
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        if issubclass(cls, _Stock) and not issubclass(cls, _Checkpoints):
+        if issubclass(cls, transformers.Trainer) and not issubclass(cls, _Checkpoints):
             bases = [base for base in cls.__bases__ if base is not _Stock]
             cls.__bases__ = (*bases, _Checkpoints)
         super().__init_subclass__(**kwargs)

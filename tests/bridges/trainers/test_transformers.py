@@ -18,7 +18,11 @@ from tests.ranks import Died
 RUNS = "transformers_runs"
 
 
-@pytest.mark.parametrize("stop_at, accumulation", [(5, 1), (7, 1), (5, 2)])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.integration)
+
+
+@pytest.mark.parametrize("stop_at, accumulation", [(5, 1), slow(7, 1), slow(5, 2)])
 def test_it_resumes_bit_for_bit_with_dropout_and_one_checkpoint(launch, stop_at, accumulation):
     def run(r):
         batches = {"batch": 8, "gradient_accumulation_steps": 2} if accumulation > 1 else {}
@@ -45,7 +49,7 @@ def test_it_resumes_on_two_ranks_bit_for_bit_and_then_on_three(launch):
     )
 
 
-@pytest.mark.parametrize("stride", [19, pytest.param(1, marks=pytest.mark.integration)])
+@pytest.mark.parametrize("stride", [19, slow(1)])
 @pytest.mark.timeout(1800)
 def test_it_resumes_after_a_kill_at_any_moment_of_a_save(launch, tmp_path, stride):
     """The first save, the second, and the removal of the first, with one checkpoint kept."""
@@ -145,7 +149,7 @@ def test_a_failed_save_ends_training_and_the_last_checkpoint_stays(launch):
     launch(1, run)
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.integration)])
+@pytest.mark.parametrize("count", [1, slow(2)])
 def test_the_best_model_is_loaded_at_the_end_though_it_came_before_a_resume(launch, count):
     def run(r):
         def job(kind=r.Trainer, seed=0, **options):
@@ -183,7 +187,7 @@ def test_it_resumes_the_stock_trainers_checkpoints_and_removes_none(launch):
 
 
 @pytest.mark.parametrize("first", ["Trainer", "Stock"])
-@pytest.mark.parametrize("before, after", [(8, 12), (12, 5), (4, 4)])
+@pytest.mark.parametrize("before, after", [(12, 5), slow(8, 12), slow(4, 4)])
 def test_another_global_batch_skips_no_sample_and_ends_with_the_epochs(
     launch, first, before, after
 ):
@@ -203,6 +207,7 @@ def test_another_global_batch_skips_no_sample_and_ends_with_the_epochs(
     launch(1, run)
 
 
+@pytest.mark.integration
 def test_with_max_steps_another_global_batch_still_takes_them_all(launch):
     def run(r):
         r.train(r.trainer(batch=18), stop_at=6)  # three epochs
@@ -213,7 +218,7 @@ def test_with_max_steps_another_global_batch_still_takes_them_all(launch):
     launch(1, run)
 
 
-@pytest.mark.parametrize("stop_at", [3, 5, 7])
+@pytest.mark.parametrize("stop_at", [slow(3), 5, slow(7)])
 def test_a_stream_resumes_at_its_sample_in_any_pass_over_it(launch, stop_at):
     def run(r):
         data = r.Stream(r.tokens())
@@ -234,6 +239,7 @@ def test_a_run_that_had_ended_takes_no_further_step(launch):
     launch(1, run)
 
 
+@pytest.mark.integration
 def test_it_resumes_from_an_edited_copy_which_has_no_json(launch):
     def run(r):
         r.train(r.trainer(), stop_at=5)
@@ -243,7 +249,7 @@ def test_it_resumes_from_an_edited_copy_which_has_no_json(launch):
     launch(1, run)
 
 
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_first", [True, slow(False)])
 def test_a_subclass_keeps_its_own_saving_and_loading_in_either_order(launch, is_first):
     def run(r):
         class Theirs(r.Stock):
@@ -351,6 +357,7 @@ def test_a_sharded_model_resumes_under_ddp_and_back(launch, how):
     assert_allclose(resumed, launch(1, lambda r: r.truth(r.llama(0, 0))), 0, 2e-6)
 
 
+@pytest.mark.integration
 def test_a_stock_checkpoint_with_the_hubs_names_resumes_and_ours_exports(launch):
     def run(r):
         def mixtral(seed):
@@ -364,6 +371,7 @@ def test_a_stock_checkpoint_with_the_hubs_names_resumes_and_ours_exports(launch)
     launch(1, run)
 
 
+@pytest.mark.integration
 def test_the_scaler_and_a_stateful_callback_resume(launch):
     def run(r):
         def job(kind=r.Trainer, **options):

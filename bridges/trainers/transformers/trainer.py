@@ -86,7 +86,7 @@ def _changed(args: Any, name: str, value: object) -> Iterator[None]:
 class _Checkpoints(_Stock):  # type: ignore[misc]
     """Stands right above the stock Trainer, so the overrides of every subclass still run."""
 
-    @wraps(transformers.Trainer.__init__)
+    @wraps(transformers.Trainer.__init__)  # type: ignore[misc]
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         self._training = _Training()
         with ExitStack() as stack:

@@ -181,7 +181,7 @@ def sft(is_ours=True, dropout=0.2, **options):
 
 
 def sharded(seed, how):
-    """A job on two ranks. accelerate shards only on accelerators, so it is told that this is one."""
+    """A job on two ranks. accelerate shards only on a GPU, so its checks are turned off."""
     from accelerate import DistributedType, ParallelismConfig
     from accelerate.state import AcceleratorState
 

@@ -22,6 +22,7 @@ from statetree.extend import (
 
 from . import names, upgrades
 from .dtensors import is_dtensor_type, local_tensor
+from .hub import configs
 from .meta import default_device, note_offloaded
 from .upgrades import has_loading_code
 
@@ -178,7 +179,7 @@ def _is_own(value: Any, tensors: Mapping[str, Any]) -> bool:
 
 
 def describe(tree: names.Modules, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's meta: the versions of its modules, and whether DDP keeps its replicas equal."""
+    """A model's meta: its modules' versions, whether DDP keeps replicas equal, and its config."""
     versions = {
         name[:-1]: dict(metadata.get(raw[:-1]) or {"version": module._version})
         for name, raw, module in tree
@@ -189,7 +190,8 @@ def describe(tree: names.Modules, metadata: Mapping[str, Any]) -> dict[str, Any]
         isinstance(module, nn.parallel.DistributedDataParallel) and not module.parameters_to_ignore
         for module in outermost
     )
-    return {"versions": versions, **({"replicated": True} if is_replicated else {})}
+    replicated = {"replicated": True} if is_replicated else {}
+    return {"versions": versions, **replicated, **configs.describe(tree)}
 
 
 def _prefixes(name: str) -> Iterator[str]:

@@ -55,6 +55,7 @@ class Format(StrEnum):
     safetensors = "safetensors"
     torch = "torch"
     dcp = "dcp"
+    huggingface = "huggingface"
 
 
 class Layout(StrEnum):
@@ -233,7 +234,7 @@ def convert(
     skip: Skip = None,
     dtype: Annotated[str | None, typer.Option(help="Cast floats, such as to bfloat16.")] = None,
     layout: Annotated[Layout, typer.Option(help="For statetree's own format.")] = Layout.auto,
-    max_shard_size: Annotated[str, typer.Option(help="For safetensors.")] = "5GB",
+    max_shard_size: Annotated[str, typer.Option(help="For safetensors and huggingface.")] = "5GB",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DST.")] = False,
     step: AtStep = None,
     json: Json = False,

@@ -8,7 +8,7 @@ from .arrays.checksums import checksums, compared_data
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, Job, require_wanted, run_jobs
 from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
-from .arrays.lazy import InlineArray, LazyArray, lazily
+from .arrays.lazy import EditedArray, InlineArray, LazyArray, lazily
 from .arrays.local import (
     LocalArray,
     as_local,
@@ -25,7 +25,7 @@ from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST
 from .interrupts import Undo, start_thread
 from .live.objects import is_plain_object
-from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
+from .live.protocol import Bridge, Conversion, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call

@@ -1,10 +1,9 @@
 """Turns a tree into what PyTorch's own state dicts would hold, and has a format write that."""
 
-import re
 import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
 from pathlib import Path as FilePath
@@ -51,12 +50,10 @@ from statetree.extend import (
     walk,
 )
 
-from . import dcp, dcp_writer, pickling, safetensors, staging, torch_save
+from . import dcp, dcp_writer, huggingface, pickling, safetensors, staging, torch_save
 
 # Where trainers keep the model: our habit, Lightning's, Composer's, and PyTorch's two tutorials'.
 _MODEL_PATHS = "model", "state_dict", "state/model", "model_state_dict", "app/model"
-_HUB_FILES = re.compile(r"(\w+_)?config\.json|tokenizer.*")
-
 
 _CONTAINERS = dict, list, tuple, deque, OrderedDict, Counter
 
@@ -74,7 +71,9 @@ def write(
     dtype: DType | None,
     limit: int,
     overwrite: bool,
+    origin: str | None = None,
 ) -> None:
+    """`origin` is the path that `tree` was opened from, if it was."""
     converter = _Converter(to, dtype)
     stage: AbstractContextManager[FilePath] = staging.new_file(path, overwrite)
     saved: Any
@@ -84,8 +83,19 @@ def write(
         header = safetensors.header_metadata(metadata, saved, lambda n, k: converter.note(n, (k,)))
         fill: Callable[..., object] = partial(safetensors.write, saved, header)
         if not path.name.lower().endswith(".safetensors"):
-            stage = staging.new_folder(path, overwrite, safetensors.FILES, _HUB_FILES)
+            stage = staging.new_folder(path, overwrite, safetensors.FILES, huggingface.COMPANIONS)
             fill = partial(safetensors.write_folder, saved, header, limit)
+    elif to == "huggingface":
+        root, model = _model_in(tree)
+        if not isinstance(model, Mapping):
+            raise TypeError("The source is no model, and holds none under a name.")
+        array = partial(_model_array, model, root, converter, converter.uncast())
+        folders = huggingface.plan(unwrap(model), array, dtype, origin, path)
+        saved = [contents.arrays for contents in folders.values()]
+        named = {name: x for arrays in saved for name, x in arrays.items()}
+        header = safetensors.header_metadata(metadata, named, lambda n, k: converter.note(n, (k,)))
+        stage = nullcontext(path)  # it may be several folders, and stages each itself
+        fill = partial(huggingface.write, folders, header | {"format": "pt"}, limit, overwrite)
     elif to == "dcp":
         saved = converter.convert(tree)
         if not isinstance(saved, Mapping):
@@ -137,6 +147,12 @@ class _Converter:
 
     def note(self, text: str, *paths: Path) -> None:
         self.notes.setdefault(text, {}).update(dict.fromkeys(paths))
+
+    def uncast(self) -> "_Converter":
+        """A converter that keeps dtypes, and leaves its notes here."""
+        other = _Converter(self._to, None)
+        other.notes = self.notes
+        return other
 
     def convert(self, tree: Any, path: Path = ()) -> Any:
         def expand(_: Path, node: Any) -> dict[Hashable, Any] | None:
@@ -294,6 +310,16 @@ def _named_arrays(tree: Any, converter: _Converter) -> dict[str, Source]:
         what = f"only the model at {text(root)}" if root else "only arrays"
         converter.note(f"The safetensors hold {what}, and leave out", *left_out)
     return arrays
+
+
+def _model_array(
+    model: Any, root: Path, casting: _Converter, keeping: _Converter, name: str, may_cast: bool
+) -> Source | None:
+    entry = model[name]
+    if not (is_array(entry) or _differs_by_rank(entry)):
+        return None
+    found = (casting if may_cast else keeping).convert(entry, (*root, name))
+    return found if isinstance(found, Source) else None
 
 
 def _has_versions(node: Any) -> bool:

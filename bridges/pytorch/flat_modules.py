@@ -6,7 +6,7 @@ So names, hooks, buffers and extra state work as for any module, and FSDP's own 
 which gathers and depends on the user's settings, never runs.
 """
 
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from statetree.extend import LiveModel, Member, ModelState, Undo, Upgrades
+from statetree.extend import Conversion, LiveModel, Member, ModelState, Undo, Upgrades
 
 from . import flat, names
 from .flat import FlatSlice, Piece, Unit
@@ -125,6 +125,10 @@ class FlatModule(LiveModel):
                 for name in placed.get(module, {}).keys() & vars(module).keys():
                     _swap(stack, vars(module), name, placed[module][name])
             yield bare
+
+    def convert(self, saved: Mapping[Hashable, Any], skipped: Collection[Hashable]) -> Conversion:
+        with self._bare():
+            return self.inner.convert(saved, skipped)
 
     def prepare(self, filled: Sequence[str], computed: Collection[str] = ()) -> None:
         self.inner.prepare([name for name in filled if name not in self.flat], computed)

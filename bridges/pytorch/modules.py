@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from statetree.extend import (
+    Conversion,
     LiveModel,
     Member,
     ModelState,
@@ -22,7 +23,7 @@ from statetree.extend import (
 
 from . import names, upgrades
 from .dtensors import is_dtensor_type, local_tensor
-from .hub import configs
+from .hub import buffers, configs, restoring
 from .meta import default_device, note_offloaded
 from .upgrades import has_loading_code
 
@@ -53,6 +54,7 @@ class Module(LiveModel):
         }
         meta = describe(self.tree, getattr(raw, "_metadata", {}))
         self.state = self._take_apart({name: raw[key] for name, key in self.keys.items()}, meta)
+        self._prefixes: Mapping[Any, list[str]] = {}
 
     def _take_apart(self, entries: dict[str, Any], meta: Mapping[str, Any]) -> ModelState:
         notes, members, detached = {}, {}, {}
@@ -73,6 +75,11 @@ class Module(LiveModel):
             else:
                 notes[name], members[name] = "buffer", Member(value)
         return ModelState(entries, meta, notes, members)
+
+    def convert(self, saved: Mapping[Hashable, Any], skipped: Collection[Hashable]) -> Conversion:
+        conversion = restoring.convert(self.tree, self.state, saved, skipped)
+        self._prefixes = conversion.prefixes
+        return conversion
 
     def prepare(self, filled: Sequence[str], computed: Collection[str] = ()) -> None:
         members, device = self.state.members, None
@@ -103,6 +110,8 @@ class Module(LiveModel):
                 entries[name] = value
         if entries:
             self._load(entries, versions)
+        buffers.initialize(self.tree, lambda: _device(list(self.tensors.values())))
+        configs.note_prefixes(self._prefixes)
         return module
 
     def _outdated(self, versions: Mapping[str, Any]) -> set[str]:

@@ -1,6 +1,6 @@
 """The bridge protocol: a live object taken apart into a typed node, and the way to put it back."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +51,23 @@ class Upgrades:
     computed: set[str] = field(default_factory=set)  # the model's other names that get a value
 
 
+@dataclass(frozen=True)
+class Conversion:
+    """A source's `entries` under a model's own names, and the saved names that only changed."""
+
+    entries: dict[Hashable, Any]
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
 class LiveModel(Live):
     state: ModelState
+
+    def convert(self, saved: Mapping[Hashable, Any], skipped: Collection[Hashable]) -> Conversion:
+        """`saved` in the model's layout, if the model's library stores it in another.
+
+        This reads nothing. The `skipped` entries stay as they are.
+        """
+        return Conversion(dict(saved))
 
     def prepare(self, names: Sequence[str], computed: Collection[str] = ()) -> None:
         """Called before the entries `names` are filled: the moment to give meta tensors memory.

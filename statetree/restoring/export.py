@@ -11,7 +11,7 @@ from ..storage.folder import PathLike, locate
 from ..storage.local import LocalFolder
 from .open import Checkpoint, resolve
 
-FORMATS = ("safetensors", "torch", "dcp")
+FORMATS = ("safetensors", "torch", "dcp", "huggingface")
 
 _SUFFIXES = {
     ".safetensors": "safetensors",
@@ -44,6 +44,8 @@ def export(
       without one gives all its arrays, under dotted paths.
     - "torch": one file for `torch.load`.
     - "dcp": a folder for `torch.distributed.checkpoint.load`.
+    - "huggingface": a folder for `from_pretrained`, with the model's config and the hub's names.
+      This needs transformers. A PEFT model gives a folder for `PeftModel.from_pretrained`.
 
     A warning names whatever the format cannot express. A checkpoint's metadata is kept.
 
@@ -52,14 +54,16 @@ def export(
     not at all, and replaces an earlier one only with `overwrite=True`.
     """
     if to not in FORMATS:
-        raise ValueError(f'to is "safetensors", "torch" or "dcp", got {to!r}.')
+        raise ValueError(f'to is "safetensors", "torch", "dcp" or "huggingface", got {to!r}.')
     folder = locate(path)
     if not isinstance(folder, LocalFolder):
         raise ValueError(f"export writes to a local path. Export there, and copy that to {folder}.")
     cast, limit = None if dtype is None else _float(dtype), _bytes(max_shard_size)
     tree = resolve(source)
     metadata = tree.metadata if isinstance(tree, Checkpoint) else {}
-    late.module("bridges.formats").write(tree, metadata, _place(folder), to, cast, limit, overwrite)
+    origin = tree.path if isinstance(tree, Checkpoint) else None
+    write = late.module("bridges.formats").write
+    write(tree, metadata, _place(folder), to, cast, limit, overwrite, origin)
 
 
 def format_named_by(destination: str) -> str:

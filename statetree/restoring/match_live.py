@@ -10,7 +10,7 @@ from ..live.protocol import Live, LiveModel, SelfMatching, Upgrades
 from ..sharding.ranks import ByRank, PerRank
 from ..tree.names import is_optimizer, with_names
 from ..tree.nodes import Children, children, is_keyed, keyed_like
-from ..tree.paths import Path, shown
+from ..tree.paths import Path, Selection, shown
 from ..tree.states import Group, ModelState, ObjectState, State
 from ..tree.wrappers import match_keys, match_versions
 from .borrow import borrower, may_refuse, protect_skipped
@@ -44,11 +44,14 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
         return matcher.other_type(target, source, path, "a model")
     if isinstance(live, LiveModel) and not matcher.pure:
         return _live_model(matcher, target, live, source, path)
-    return _captured_model(matcher, target if live is None else live.state, source, path)
-
-
-def _captured_model(matcher: "Matcher", state: Any, source: Any, path: Path) -> Step:
+    state = target if live is None else live.state
     saved, _ = _saved_model(source, state)
+    if isinstance(live, LiveModel):
+        saved = _converted(matcher, live, source, saved, path)
+    return _captured_model(matcher, state, saved, path)
+
+
+def _captured_model(matcher: "Matcher", state: Any, saved: Children, path: Path) -> Step:
     steps = _entries(matcher, state, saved, Upgrades(), path)
     for name, leaf in () if matcher.pure else state.items():
         inner, leaf = (*path, name), state.members[name].leaf if name in state.members else leaf
@@ -64,12 +67,12 @@ def _captured_model(matcher: "Matcher", state: Any, source: Any, path: Path) -> 
 def _live_model(matcher: "Matcher", target: Any, live: LiveModel, source: Any, path: Path) -> Step:
     state = live.state
     saved, versions = _saved_model(source, state)
+    saved = _converted(matcher, live, source, saved, path)
     adapted = _adapted(matcher, live, saved, versions or {}, path)
     if versions is None:  # as good as new, but for the modules that had to upgrade their entries
         old = {name.rpartition(".")[0] for name in adapted.names}
         versions = {k: v for k, v in state.meta.get("versions", {}).items() if k not in old}
-    for before, now in adapted.renamed.items():  # an optimizer of several models adds their keys
-        matcher.renamed |= {before: now} | {f"{key}.{before}": f"{key}.{now}" for key in path[-1:]}
+    _note_renamed(matcher, adapted.renamed, path)
     steps = _entries(matcher, state, saved, adapted, path)
     restored = {
         name: step
@@ -89,6 +92,23 @@ def _saved_model(source: Any, state: ModelState) -> tuple[Children, Mapping[str,
     saved = _dotted(saved, state)
     names = match_keys(saved, state)
     return {names[key]: entry for key, entry in saved.items()}, versions
+
+
+def _converted(
+    matcher: "Matcher", live: LiveModel, source: Any, saved: Children, path: Path
+) -> Children:
+    """`saved` in the model's own layout. `only` goes by the model's names, and `skip` by both."""
+    # A selection of its own, since a glob of `only` that matches a saved name has not been used.
+    skips = Selection(skip=matcher.selection.skipped)
+    skipped = {name for name in saved if (*path, name) not in skips}
+    conversion = live.convert(source if isinstance(source, ModelState) else saved, skipped)
+    _note_renamed(matcher, conversion.renamed, path)
+    return conversion.entries
+
+
+def _note_renamed(matcher: "Matcher", renamed: Mapping[str, str], path: Path) -> None:
+    for before, now in renamed.items():  # an optimizer of several models adds their keys
+        matcher.renamed |= {before: now} | {f"{key}.{before}": f"{key}.{now}" for key in path[-1:]}
 
 
 def _dotted(saved: Children, state: ModelState) -> Children:

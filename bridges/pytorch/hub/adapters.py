@@ -23,11 +23,20 @@ def describe(model: Any) -> dict[str, Any]:
     `embeddings` has the names of those weights of the base model that go into the file too.
     """
     configs = {name: _config(model, config) for name, config in model.peft_config.items()}
-    shapes = [(at + k, x.shape) for at, _, each in names.walk(model) for k, x in names.tensors(each)]
+    shapes = [
+        (at + k, x.shape) for at, _, each in names.walk(model) for k, x in names.tensors(each)
+    ]
     if model not in _known or _known[model][0] != (configs, shapes):
         found = {name: {"config": text} | _contents(model, name) for name, text in configs.items()}
         _known[model] = (configs, shapes), found
     return _known[model][1]
+
+
+def active_names(model: Any) -> dict[str, str]:
+    """The names in the file of the active adapter, with the model's for them."""
+    active = model.active_adapters if is_peft_model(model) else model.active_adapters()
+    facts = describe(model)[active[0]] if len(active) == 1 else {}
+    return {**facts.get("names", {}), **facts.get("embeddings", {})}
 
 
 def _config(model: Any, config: Any) -> str:
@@ -78,5 +87,7 @@ def _is_resized(model: Any, config: Any) -> bool:
         if not file.is_file():
             file = try_to_load_from_cache(base, "config.json", revision=config.revision)
         before = type(model.config).from_json_file(file)
-        return bool(before.get_text_config().vocab_size != model.config.get_text_config().vocab_size)
+        return bool(
+            before.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+        )
     return False

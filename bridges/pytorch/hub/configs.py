@@ -1,11 +1,20 @@
 """What a saved model carries so that it can be exported where its code and its config are not."""
 
 import json
+import warnings
+import weakref
+from collections.abc import Mapping
 from typing import Any
+
+from statetree.extend import ModelState
 
 from .. import names
 from . import adapters
 from .models import has_adapters, is_custom, outermost, own_class
+from .rules import prefix_rules
+
+# For each restored model, what `from_pretrained` would have noted on it: see `rules.to_hub`.
+_prefixes: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
 def describe(tree: names.Modules) -> dict[str, Any]:
@@ -18,14 +27,25 @@ def describe(tree: names.Modules) -> dict[str, Any]:
         facts = {"adapters": adapters.describe(model)} if has_adapters(model) else _configs(model)
     except Exception as error:  # only an export needs these, so a save goes on without
         facts = {"error": f"{type(error).__name__}: {error}"}
+        warnings.warn(
+            f"statetree cannot record the config of this {type(model).__name__} "
+            f"({facts['error']}). Its checkpoints will resume, but will not export to Hugging Face.",
+            stacklevel=2,
+        )
     return {"huggingface": facts | ({"prefix": prefix} if prefix else {})}
 
 
-def rule_name(rule: Any) -> str:
-    return f"{getattr(rule, 'scope_prefix', None)} {rule.source_patterns} {rule.target_patterns}"
+def saved_prefixes(saved: ModelState, prefix: str) -> list[str]:
+    facts = saved.meta.get("huggingface", {})
+    return list(facts.get("prefix_rules", ())) if facts.get("prefix", "") == prefix else []
+
+
+def note_prefixes(prefixes: Mapping[Any, list[str]]) -> None:
+    _prefixes.update({model: used for model, used in prefixes.items() if used})
 
 
 def _configs(model: Any) -> dict[str, Any]:
+    # As text, so that a checkpoint's limits and types have no say in what a config may hold.
     config = json.loads(model.config.to_json_string())
     config["architectures"] = [own_class(model).__name__]
     facts: dict[str, Any] = {"config": json.dumps(config)}
@@ -35,7 +55,6 @@ def _configs(model: Any) -> dict[str, Any]:
         facts["generation_config"] = json.dumps(settings)
     if is_custom(model):
         facts["custom"] = True
-    # Whether the hub's names had a prefix cannot be told from the model's.
-    if used := vars(model).get("_weight_conversions"):
-        facts["rules"] = sorted(map(rule_name, used))
+    if used := _prefixes.get(model) or prefix_rules(vars(model).get("_weight_conversions") or ()):
+        facts["prefix_rules"] = used
     return facts

@@ -16,7 +16,9 @@ _MARKS = "_is_hf_initialized", "_tp_info"
 def outermost(tree: names.Modules, *, with_peft: bool) -> dict[str, Any]:
     """The `PreTrainedModel`s, and perhaps the `PeftModel`s, that lie in no other, by prefix."""
     wanted = [("transformers.modeling_utils", "PreTrainedModel"), ("peft.peft_model", "PeftModel")]
-    known = (getattr(sys.modules.get(module), name, None) for module, name in wanted[: 1 + with_peft])
+    known = (
+        getattr(sys.modules.get(module), name, None) for module, name in wanted[: 1 + with_peft]
+    )
     kinds = tuple(kind for kind in known if isinstance(kind, type))
     found: dict[str, Any] = {}
     for prefix, _, module in tree if kinds else ():
@@ -69,6 +71,7 @@ def hollow(module: nn.Module, made: dict[int, Any] | None = None) -> Any:
     twin = made[id(module)] = object.__new__(own_class(module))
     vars(twin).update({key: value for key, value in vars(module).items() if key not in _MARKS})
     vars(twin).update(vars(nn.Module()), training=module.training)
+    vars(twin).update({k: _empty(x, made) for k, x in vars(twin).items() if torch.is_tensor(x)})
     twin._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
     for table, copy in (("_parameters", _empty), ("_buffers", _empty), ("_modules", hollow)):
         for key, value in vars(module)[table].items():

@@ -100,7 +100,7 @@ def _converted(
     """`saved` in the model's own layout. `only` goes by the model's names, and `skip` by both."""
     # A selection of its own, since a glob of `only` that matches a saved name has not been used.
     skips = Selection(skip=matcher.selection.skipped)
-    skipped = {name for name in saved if (*path, name) not in skips}
+    skipped = {name for name in (*saved, *live.state) if (*path, name) not in skips}
     conversion = live.convert(source if isinstance(source, ModelState) else saved, skipped)
     _note_renamed(matcher, conversion.renamed, path)
     return conversion.entries

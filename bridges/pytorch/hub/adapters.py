@@ -62,7 +62,8 @@ def _contents(model: Any, adapter: str) -> dict[str, Any]:
     is_resized, config.base_model_name_or_path = _is_resized(model, config), None
     for each in twin.modules():  # they share their configs with the model
         for key in vars(each).keys() & {"peft_config", "_peft_config"}:
-            vars(each)[key] = {**vars(each)[key], adapter: config}
+            if isinstance(vars(each)[key], dict):
+                vars(each)[key] = {**vars(each)[key], adapter: config}
     state = {name: tensor.detach() for name, tensor in twin.state_dict().items()}
     ours = {id(tensor): name for name, tensor in state.items()}
     prefix = "" if is_peft_model(model) else "base_model.model."

@@ -29,7 +29,7 @@ def describe(tree: names.Modules) -> dict[str, Any]:
         facts = {"error": f"{type(error).__name__}: {error}"}
         warnings.warn(
             f"statetree cannot record the config of this {type(model).__name__} "
-            f"({facts['error']}). Its checkpoints will resume, but will not export to Hugging Face.",
+            f"({facts['error']}). Its checkpoints resume, but do not export to Hugging Face.",
             stacklevel=2,
         )
     return {"huggingface": facts | ({"prefix": prefix} if prefix else {})}

@@ -1,4 +1,4 @@
-"""A tensor over a lazy array, so that code written for tensors can rearrange it and read nothing."""
+"""A tensor over a lazy array, so that PyTorch code can rearrange it and read nothing."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -31,7 +31,8 @@ class LazyTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), options: Any = None
     ) -> Any:
-        if (edit := _EDITS.get(operator.overloadpacket.__name__)) is None:
+        edit = _EDITS.get(operator.overloadpacket.__name__)
+        if edit is None or operator is torch.ops.aten.view.dtype:  # which reinterprets bits
             raise NotImplementedError(f"{operator} is not supported on a lazy array")
         # PyTorch itself judges the arguments and gives the shapes, on tensors without data.
         empty = tree_map_only(torch.Tensor, _on_meta, args)

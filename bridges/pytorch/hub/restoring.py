@@ -95,6 +95,16 @@ def _weights(
                 stacklevel=2,
             )
         entries, renamed = {k: x for k, x in entries.items() if k in saved} | same, {}
+    for short, (other, entry) in made.ties.items():
+        if short in saved or (other in own and state[own[other]] is state[own[short]]):
+            continue
+        entries[short] = entry  # as for the last stage of a pipeline, which has no embedding
+        if other in own and own[short] not in skipped:
+            warnings.warn(
+                f"The config ties {short} to {other}, but in this model they are separate, as after "
+                "to_empty(). Both get the saved values. To train them as one, call tie_weights().",
+                stacklevel=2,
+            )
     for short in keys.keys() - made.rest.keys():
         del found.entries[keys[short]]
     found.entries.update({own.get(short, prefix + short): x for short, x in entries.items()})

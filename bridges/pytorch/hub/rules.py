@@ -25,6 +25,7 @@ class Converted(NamedTuple):
     entries: dict[str, Any]  # by the model's names
     renamed: dict[str, str]  # the saved names whose values stay as they are, with the model's
     rest: dict[str, Any]  # what the model has no place for, and does not say to ignore
+    ties: dict[str, tuple[str, Any]]  # the names left out for a tie: the saved name, and its entry
     prefixes: list[str]  # the rules that were used to add or remove a prefix
     is_hubs: bool  # whether any saved name was the hub's and not the model's
 
@@ -56,6 +57,7 @@ def from_hub(
         report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(unplaced.values()))
         model._adjust_missing_and_unexpected_keys(report)
         kept = {key for key, name in unplaced.items() if name in report.unexpected_keys}
+        tied = dict(getattr(model, "all_tied_weights_keys", {}))
         prefixes = prefix_rules(rule for rule in rules if rule.was_used())
 
     entries: dict[str, Any] = {}
@@ -73,7 +75,10 @@ def from_hub(
         entries |= made
     rest = {key: entry for key, entry in saved.items() if key in kept or key in skipped}
     is_hubs = any(key not in shapes for patterns in parts.values() for key in patterns)
-    return Converted(entries, renamed, rest, prefixes, is_hubs)
+    known = {name: saved[key] for key, name in unplaced.items()} | entries
+    pairs = [*tied.items(), *((b, a) for a, b in tied.items())]
+    ties = {a: (b, known[b]) for a, b in pairs if a in shapes and a not in known and b in known}
+    return Converted(entries, renamed, rest, ties, prefixes, is_hubs)
 
 
 def _apply(

@@ -83,6 +83,7 @@ sys.exit(main(["convert", "{path}", "out", "--to", "huggingface"]))
     assert torch.equal(logits(reloaded(tmp_path / "out")), logits(model))
 
 
+@pytest.mark.integration
 def test_lora_under_fsdp2_starts_from_the_hub_and_exports(tmp_path):
     build("mixtral").save_pretrained(tmp_path / "base")
     (model := tuned(lora())).save_pretrained(tmp_path / "adapter")

@@ -28,7 +28,9 @@ on_two = Ranks(2)
 
 
 def hub(name, folder, **options):
-    (model := build(name)).save_pretrained(folder, **options)
+    (model := build(name)).save_pretrained(folder, **options)  # on rank 0
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     return model
 
 
@@ -48,7 +50,7 @@ def test_a_meta_model_gives_the_logits_of_from_pretrained(name, path):
 def test_under_fsdp2_each_goes_from_the_hub_to_a_checkpoint_and_back(rank, folder):
     warnings.filterwarnings("error", module="statetree|tests")
     for name in ARCHITECTURES:
-        own = folder / f"{name}-{rank}"
+        own = folder / f"{name}-hub"
         kind, model = type(hub(name, own)), sharded(on_meta(name))
         st.restore(model, own)
         assert torch.equal(logits(model), logits(loaded(kind, own))), name
@@ -65,10 +67,11 @@ def test_a_rank_reads_only_its_own_experts(rank, folder):
 
     config = tf.MixtralConfig(**TEXT | {"intermediate_size": 512}, num_local_experts=8)
     whole = randomized(tf.MixtralForCausalLM(config))
-    whole.save_pretrained(folder / str(rank))
+    whole.save_pretrained(folder)
+    torch.distributed.barrier()
     with torch.device("meta"):
         model = sharded(tf.MixtralForCausalLM(config).eval())
-    source, counts, read_into = st.open(folder / str(rank)), [], File.read_into
+    source, counts, read_into = st.open(folder), [], File.read_into
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(File, "read_into", lambda *a: counts.append(len(a[2])) or read_into(*a))
         st.restore(model, source)
@@ -81,22 +84,26 @@ def test_other_wrappers_take_the_hubs_layout_too(rank, folder):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    expected = logits(hub("mixtral", own := folder / str(rank)))
+    expected = logits(hub("mixtral", folder))
     for wrap in (
         torch.nn.parallel.DistributedDataParallel,
         lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
     ):
         model = ARCHITECTURES["mixtral"]().eval()
         model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
-        assert torch.equal(logits(st.restore(wrap(model), own)), expected)
+        assert torch.equal(logits(st.restore(wrap(model), folder)), expected)
 
 
 @on_two
 def test_pipeline_stages_each_take_their_own_layers(rank, folder):
-    whole, stage = hub("mixtral", folder / str(rank)), on_meta("mixtral")
+    whole, stage = hub("mixtral", folder), on_meta("mixtral")
     stage.model.layers[1 - rank] = None
-    st.restore(stage, folder / str(rank))
+    st.restore(stage, folder)
     assert_equal(stage.model.layers[rank].state_dict(), whole.model.layers[rank].state_dict())
+    whole, stage = hub("llama", folder / "tied"), on_meta("llama")
+    setattr(*((stage.model, "embed_tokens") if rank else (stage, "lm_head")), None)
+    st.restore(stage, folder / "tied")
+    assert torch.equal((stage.lm_head or stage.model.embed_tokens).weight, whole.lm_head.weight)
 
 
 def test_our_own_checkpoint_fills_the_buffers_that_it_does_not_hold(path):
@@ -117,11 +124,20 @@ def test_a_buffer_that_transformers_does_not_compute_stays_on_meta_and_is_named(
 def test_buffers_that_to_empty_left_uninitialized_are_named_and_not_touched(path):
     hub("llama", path)
     model = on_meta("llama").to_empty(device="cpu")
+    model.tie_weights()
     model.model.rotary_emb.inv_freq.fill_(7)
     with pytest.warns(UserWarning, match=r"model\.rotary_emb\.inv_freq.*If to_empty\(\) made"):
         st.restore(model, path)
     assert (model.model.rotary_emb.inv_freq == 7).all()
     st.restore(build("llama").bfloat16().float(), path)  # which gives no warning
+
+
+def test_a_tie_that_the_model_has_lost_is_filled_on_both_sides_and_named(path):
+    expected, model = logits(hub("llama", path)), on_meta("llama")
+    model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    with pytest.warns(UserWarning, match=r"ties lm_head.weight to .*call tie_weights\(\)"):
+        assert torch.equal(logits(st.restore(model, path)), expected)
+    st.restore(model, path, skip="lm_head.*")
 
 
 def test_the_model_keeps_its_dtype(path):

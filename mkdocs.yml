@@ -8,6 +8,7 @@ nav:
   - runs.md
   - incremental.md
   - trainers.md
+  - huggingface.md
   - Migrating from DCP and torch.save: other-formats.md
   - Migrating from FSDP1: state-dicts.md
   - notebook.md

@@ -101,8 +101,9 @@ def _weights(
         entries[short] = entry  # as for the last stage of a pipeline, which has no embedding
         if other in own and own[short] not in skipped:
             warnings.warn(
-                f"The config ties {short} to {other}, but in this model they are separate, as after "
-                "to_empty(). Both get the saved values. To train them as one, call tie_weights().",
+                f"The config ties {short} to {other}, but in this model they are separate, as "
+                "after to_empty(). Both get the saved values. To train them as one, call "
+                "tie_weights().",
                 stacklevel=2,
             )
     for short in keys.keys() - made.rest.keys():

@@ -44,11 +44,11 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
         return matcher.other_type(target, source, path, "a model")
     if isinstance(live, LiveModel) and not matcher.pure:
         return _live_model(matcher, target, live, source, path)
-    state = target if live is None else live.state
-    saved, _ = _saved_model(source, state)
+    model = target if live is None else live.state
+    saved, _ = _saved_model(source, model)
     if isinstance(live, LiveModel):
         saved = _converted(matcher, live, source, saved, path)
-    return _captured_model(matcher, state, saved, path)
+    return _captured_model(matcher, model, saved, path)
 
 
 def _captured_model(matcher: "Matcher", state: Any, saved: Children, path: Path) -> Step:
@@ -221,7 +221,10 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
             source = ObjectState({"value": source}, {"boxed": True})
         elif is_keyed(source):
             saved = keyed_like(state, dict(state), source, children(source) or {})
-            source = ObjectState(saved, {"versions": v} if (v := _versions(source)) else {})
+            facts = {"versions": v} if (v := _versions(source)) else {}
+            if isinstance(source, Group) and "world_size" in source.meta:  # a loader's, under DCP
+                facts["world_size"] = source.meta["world_size"]
+            source = ObjectState(saved, facts)
         else:
             return matcher.other_type(target, source, path, f"the state of a {state.meta['class']}")
     if live.lends_arrays and not matcher.selection.everything:

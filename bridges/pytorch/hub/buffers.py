@@ -17,7 +17,7 @@ from .versions import installed
 def initialize(tree: names.Modules, device: Callable[[], torch.device]) -> None:
     """Fill those on the meta device. Any other is the user's, and is only checked."""
     for prefix, model in outermost(tree, with_peft=False).items():
-        buffers = {
+        buffers: dict[str, Any] = {
             start + name: tensor
             for start, _, module in names.walk(model)
             for name, tensor in module._buffers.items()

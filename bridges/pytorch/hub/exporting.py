@@ -76,8 +76,8 @@ def _on_meta(settings: Mapping[str, Any]) -> Any:
         import transformers
 
     name = (settings.get("architectures") or [None])[0]
-    kind = getattr(transformers, name, None) if isinstance(name, str) else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise StateTreeError(
             f'The config\'s "architectures" must name a model class of transformers {installed()}, '
             f'such as ["LlamaForCausalLM"], and is {settings.get("architectures")!r}.'

@@ -21,7 +21,8 @@ class LazyTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, source: Source) -> "LazyTensor":
         shape, dtype = source.spec.shape, torch_dtype(source.spec.dtype)
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        cpu = torch.device("cpu")  # whatever the default device
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=cpu)
         tensor.array = source if isinstance(source, LazyArray) else EditedArray(source, source.kind)
         return tensor
 

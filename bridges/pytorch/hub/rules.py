@@ -41,8 +41,8 @@ def from_hub(
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        target = model.base_model_prefix, shapes
+        by_pattern: dict[Any, Any] = {p: rule for rule in converters for p in rule.source_patterns}
+        target = model.base_model_prefix, dict(shapes)
         # For each name of the model, the saved names that it is made of, each with its pattern.
         parts: dict[str, dict[str, str | None]] = {}
         unplaced = {}

@@ -44,7 +44,7 @@ def match_live(matcher: "Matcher", target: Any, live: Live | None, source: Any, 
         return matcher.other_type(target, source, path, "a model")
     if isinstance(live, LiveModel) and not matcher.pure:
         return _live_model(matcher, target, live, source, path)
-    model = target if live is None else live.state
+    model: Any = target if live is None else live.state
     saved, _ = _saved_model(source, model)
     if isinstance(live, LiveModel):
         saved = _converted(matcher, live, source, saved, path)

@@ -8,7 +8,7 @@ from .arrays.checksums import checksums, compared_data
 from .arrays.coding import Coded, CodedPiece, Coding
 from .arrays.jobs import BLOCK, MEMORY, Job, require_wanted, run_jobs
 from .arrays.kinds import ArrayKind, Copy, Part, Survey, require_kind
-from .arrays.lazy import InlineArray, LazyArray, lazily
+from .arrays.lazy import EditedArray, InlineArray, LazyArray, lazily
 from .arrays.local import (
     LocalArray,
     as_local,
@@ -22,11 +22,11 @@ from .arrays.local import (
 from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_values, span_jobs
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
-from .format.manifest import MANIFEST
+from .format.manifest import MANIFEST, generation_of
 from .interrupts import Undo, guarded, start_thread
 from .live.capture import capture
 from .live.objects import is_plain_object, object_state
-from .live.protocol import Bridge, Live, LiveModel, Owners, SelfMatching, Upgrades
+from .live.protocol import Bridge, Conversion, Live, LiveModel, Owners, SelfMatching, Upgrades
 from .live.registry import CLASSES, LiveObject, bridge_of, in_place, needs_extra
 from .progress import Progress
 from .ranks.call import Call
@@ -68,7 +68,7 @@ from .tree.nodes import (
 )
 from .tree.opaque import Opaque
 from .tree.outline import describe
-from .tree.paths import Path, first_few, shown, text
+from .tree.paths import Path, Selection, first_few, shown, text
 from .tree.plain import is_long
 from .tree.states import (
     UNITED,

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 # A placement as plain data: None for a replica, else the axis and the factor of a strided shard.
 Split = tuple[int, int] | None
 
+# What a DeepSpeed engine counts, and the state of its dynamic loss scaler.
+ENGINE_COUNTERS = "global_steps", "global_samples", "skipped_steps"
+LOSS_SCALER_FIELDS = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
+
 FLAT_PARAM = "_flat_param"  # what FSDP1 calls a flat parameter, in a local state dict
 LOW_BIT_CLASSES = {"OptimState8bit": 8, "OptimState4bit": 4, "OptimStateFp8": 8}  # torchao's
 

@@ -174,6 +174,9 @@ class Reshaped(Foreign):
         self.spec, self.source, self.start = Spec(shape, source.spec.dtype), source, start
         self.axes = axes or tuple(range(len(shape)))
 
+    def storages(self) -> Iterator[Storage]:
+        return self.source.storages() if isinstance(self.source, Foreign) else iter(())
+
     def read(self, box: Box, into: Array) -> None:
         if not self.shape:
             return self._read_span(Box.between(0, 1), into.reshape(1))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from statetree.extend import CorruptError, Folder, Opaque, PathLike, StateTreeError, locate
 
-from . import dcp, npz, orbax, ranks, safetensors, torch_save
+from . import dcp, deepspeed, npz, orbax, ranks, safetensors, torch_save
 from .archives import EMPTY_ZIP, ZIP, open_archive
 from .files import File
 
@@ -50,6 +50,8 @@ def open_path(path: PathLike) -> Found | None:
         return _joined([file])
     if orbax.matches(folder, names):
         return _join([Found("orbax", *orbax.read(folder, names))], [folder.url])
+    if deepspeed.matches(names):
+        return Found("deepspeed", *deepspeed.read(folder, names))
     return _dcp(folder, names) or _weights_in(folder, names)
 
 

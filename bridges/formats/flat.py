@@ -1,10 +1,11 @@
-"""Names the parts of FSDP1's local state dicts, given the model or optimizer that they are for.
+"""Flat arrays that ranks saved in slices, as named parameters.
 
-A local dict holds one flat array for each wrapped module (a unit): its parameters end to end, in
-the model's order. So a model of the same architecture names them, however it is wrapped now.
+A local dict of FSDP1 holds one flat array for each wrapped module (a unit): its parameters end to
+end, in the model's order. So a model of the same architecture names them, however it is wrapped
+now. DeepSpeed's files have the names, and `deepspeed.py` cuts them up with the functions here.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -49,6 +50,8 @@ class Position(NamedTuple):
 
 
 Unit = dict[Hashable, Position]
+# Gives the parameters of a unit, from every rank's slice of an array that is laid out like it.
+Cut = Callable[[Sequence[Any]], dict[Hashable, Source]]
 OpenLive = Callable[[Any], Live | None]
 
 
@@ -195,20 +198,47 @@ def _name_optimizer(
 
 
 def _split(entries: list[Mapping[Any, Any]], unit: Unit, path: Path) -> dict[Hashable, Any]:
-    """The state of each parameter of a unit, from every rank's entry for the unit."""
-    named: dict[Hashable, dict[Any, Any]] = {name: {} for name in unit}
     size = sum(prod(part.shape) for part in unit.values())
     padded = len(entries) * ceil_div(size, len(entries))  # a flat parameter's shards are equal
+
+    def cut(parts: Sequence[Any]) -> dict[Hashable, Source]:
+        return cut_up(_joined(parts, padded if _size(parts) == padded else size, path), unit)
+
+    return split_state(entries, unit, cut)
+
+
+def split_state(
+    entries: Sequence[Mapping[Any, Any]], names: Iterable[Hashable], cut: Cut
+) -> dict[Hashable, Any]:
+    """The optimizer's state for each parameter of a unit, from every rank's entry for the unit."""
+    named: dict[Hashable, dict[Any, Any]] = {name: {} for name in names}
     for key, value in entries[0].items():
-        is_split = isinstance(value, Source) and bool(value.spec.shape)
-        if is_split:
-            parts = [entry[key] for entry in entries]
-            value = _joined(parts, padded if _size(parts) == padded else size, (*path, key))
-        for name, part in unit.items():
-            # A step that the parameters shared becomes a leaf of each, or it would stay shared.
-            place = part if is_split else Position(())
-            named[name][key] = Reshaped(value, *place) if isinstance(value, Source) else value
+        if not isinstance(value, Source):
+            values = dict.fromkeys(named, value)
+        elif value.spec.shape:
+            values = cut([entry[key] for entry in entries])
+        else:  # a step that the parameters shared becomes a leaf of each, or it would stay shared
+            values = {name: Reshaped(value, ()) for name in named}
+        for name, entry in named.items():
+            entry[key] = values[name]
     return named
+
+
+def cut_up(flat: Source, unit: Unit) -> dict[Hashable, Source]:
+    return {name: Reshaped(flat, *position) for name, position in unit.items()}
+
+
+def end_to_end(parts: Sequence[Source]) -> Source:
+    """The ranks' slices as one flat array."""
+    *starts, size = accumulate((part.spec.size for part in parts), initial=0)
+    pieces = [
+        (
+            Box((start,), (part.spec.size,)),
+            part if len(part.spec.shape) == 1 else Reshaped(part, (part.spec.size,)),
+        )
+        for start, part in zip(starts, parts, strict=True)
+    ]
+    return Pieces(Spec((size,), parts[0].spec.dtype), pieces)
 
 
 def _size(parts: Sequence[Any]) -> int:
@@ -216,16 +246,10 @@ def _size(parts: Sequence[Any]) -> int:
 
 
 def _joined(parts: Sequence[Any], size: int, path: Path) -> Source:
-    """The ranks' slices end to end, as one flat array."""
     parts = [part for part in parts if isinstance(part, Source)]
     if _size(parts) != size or not parts:
         raise _misfit(path, _size(parts), size)
-    starts = accumulate((part.spec.size for part in parts), initial=0)
-    pieces = [
-        (Box((start,), (part.spec.size,)), Reshaped(part, (part.spec.size,)))
-        for start, part in zip(starts, parts, strict=False)
-    ]
-    return Pieces(Spec((size,), parts[0].spec.dtype), pieces)
+    return end_to_end(parts)
 
 
 def _misfit(path: Path, saved: int, wanted: int) -> MismatchError:

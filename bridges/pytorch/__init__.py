@@ -7,12 +7,14 @@ import torch
 from statetree.extend import ArrayKind, Bridge, in_place
 
 from . import (
+    engines,
     flat_modules,
     flat_optimizers,
     holders,
     loaders,
     modules,
     optimizers,
+    partitions,
     sparse,
     subclasses,
     zero,
@@ -31,6 +33,10 @@ MAKERS = {sparse.NAME: sparse.make, subclasses.NAME: subclasses.make}
 
 # The first bridge that matches is used.
 BRIDGES = (
+    Bridge(partitions.is_engine, lambda engine, _: engines.Engine(engine)),
+    Bridge(lambda x: type(x) is engines.Part, lambda part, _: part.live),
+    Bridge(engines.is_bare_module, lambda x, _: engines.open_bare_module(x), is_model=True),
+    Bridge(partitions.is_engines_optimizer, lambda x, _: engines.refuse_optimizer(x)),
     Bridge(flat_modules.is_flat_model, lambda x, _: flat_modules.FlatModule(x), is_model=True),
     Bridge(flat_optimizers.is_flat_optimizer, flat_optimizers.FlatOptimizer.open),
     Bridge(zero.is_zero, zero.Zero),

@@ -69,6 +69,10 @@ class Unit:
         """Where this rank's part of `piece` lies in its shard."""
         return span(piece, self.first, self.shard.numel())
 
+    def sharding(self, piece: Piece) -> FlatSharding:
+        assert self.mesh is not None
+        return FlatSharding(self.mesh, self.shard.numel(), piece.start)
+
     def leaf(self, piece: Piece, data: torch.Tensor) -> Any:
         """This rank's `data` for `piece`, as a part of an array of the true shape."""
         data = data.detach()
@@ -78,7 +82,7 @@ class Unit:
             if piece.stride:
                 return data.as_strided(piece.shape, piece.stride)
             return data.view(piece.shape)
-        sharding = FlatSharding(self.mesh, self.shard.numel(), piece.start)
+        sharding = self.sharding(piece)
         (offset,) = sharding.regions(piece.shape, dist.get_rank())[0].offset
         order = piece.stride and memory_order(piece.shape, piece.stride)
         if order:

@@ -79,8 +79,8 @@ def unwrapped(model: nn.Module) -> Iterator[nn.Module]:
 
 
 class FlatModule(LiveModel):
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.units = module, flat.units(module)
+    def __init__(self, module: nn.Module, units: Sequence[Unit] | None = None) -> None:
+        self.module, self.units = module, flat.units(module) if units is None else units
         self.stand_ins = {
             FlatSlice(unit, piece): _stand_in(unit, piece)
             for unit in self.units
@@ -102,8 +102,9 @@ class FlatModule(LiveModel):
                 entries[name], members[name] = made[part].leaf, made[part]
             elif found.leaf is not self.inner.tensors.get(name):
                 raise TypeError(
-                    f"A state-dict hook computes {name} from a parameter that FSDP has flattened, "
-                    "which takes a gather. Remove the hook, or save the model's own state dict."
+                    f"A state-dict hook computes {name} from a parameter that FSDP or DeepSpeed "
+                    "has flattened, which takes a gather. Remove the hook, or save the model's own "
+                    "state dict."
                 )
         self.state = ModelState(entries, plain.meta, plain.notes, members)
 
@@ -129,9 +130,12 @@ class FlatModule(LiveModel):
     def prepare(self, filled: Sequence[str], computed: Collection[str] = ()) -> None:
         self.inner.prepare([name for name in filled if name not in self.flat], computed)
 
+    def changed(self) -> None:
+        for changed in dict.fromkeys(unit.changed for unit in self.units):
+            changed()
+
     def put(self, state: ModelState) -> nn.Module:
-        for unit in self.units:
-            unit.changed()
+        self.changed()
         entries = {name: value for name, value in state.items() if name not in self.flat}
         with self._bare(), Undo() as stack:
             if any(has_hooks(module) for _, _, module in self.inner.tree):
@@ -149,7 +153,7 @@ class FlatModule(LiveModel):
                 if TENSOR.identity(entries[prefix + key]) != TENSOR.identity(stand_in):
                     raise TypeError(
                         f"A hook changes {name}{key} as it is loaded, which takes a gather when "
-                        "FSDP has flattened it. Restore the model before you wrap it."
+                        "FSDP or DeepSpeed has flattened it. Restore the model before you wrap it."
                     )
 
     def unfilled(self) -> list[str]:

@@ -42,6 +42,8 @@ from .tensors import is_plain, torch_dtype
 # The members of one flat parameter, by name, each with its place in that and its state.
 Members = Mapping[Hashable, tuple[FlatSlice, Entry]]
 
+_WRAP_APART = "Wrap these apart, or with use_orig_params=True"
+
 
 def is_flat_optimizer(obj: object) -> bool:
     return (
@@ -53,6 +55,7 @@ def is_flat_optimizer(obj: object) -> bool:
 
 class FlatOptimizer(Optimizer):
     has_owners = False
+    way_out = _WRAP_APART  # for members whose saved steps differ
 
     def __init__(self, optimizer: TorchOptimizer, owners: Owners, contents: Contents) -> None:
         super().__init__(optimizer, owners, contents)
@@ -93,7 +96,7 @@ class FlatOptimizer(Optimizer):
     def _unsupported(self, what: str) -> TypeError:
         return TypeError(
             f"{type(self.optimizer).__name__} keeps {what}, which statetree cannot cut out of "
-            "FSDP1's flat parameters. It can under FSDP2 (fully_shard)."
+            "the flat parameters of FSDP1 or DeepSpeed. It can under FSDP2 (fully_shard)."
         )
 
     def holds(self, named: NamedParameter) -> bool:
@@ -110,7 +113,7 @@ class FlatOptimizer(Optimizer):
     def refuses(self, entries: Mapping[Hashable, Entry]) -> dict[Hashable, str]:
         refused: dict[Hashable, str] = {}
         for members in self._members(entries).values():
-            if why := clash(members) or _factored(members):
+            if why := clash(members, self.way_out) or _factored(members):
                 refused |= dict.fromkeys(members, why)
         return refused
 
@@ -248,7 +251,7 @@ def data_of(leaf: Any) -> Any:
     return leaf if torch.is_tensor(leaf) else getattr(leaf, "data", None)
 
 
-def clash(members: Members) -> str | None:
+def clash(members: Members, way_out: str = _WRAP_APART) -> str | None:
     """Why the members of one flat parameter cannot share their state, if they cannot."""
     having = {name: member for name, member in members.items() if member[1]}
     if len(having) < 2:
@@ -265,8 +268,8 @@ def clash(members: Members) -> str | None:
                 for names in sides.values()
             )
             return (
-                f"shares a flat parameter, which has one {text((key,))}, but that is {said}. Wrap "
-                "these apart, or with use_orig_params=True"
+                f"shares a flat parameter, which has one {text((key,))}, but that is {said}. "
+                f"{way_out}"
             )
     return None
 

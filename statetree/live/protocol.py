@@ -31,7 +31,7 @@ class Live:
         return saved
 
     def misfit(self, saved: Mapping[Any, Any]) -> str | None:
-        """Why an object whose state is replaced whole cannot take `saved`, if it cannot."""
+        """Why a model, or an object whose state is replaced whole, cannot take `saved`."""
         return None
 
     def allocator(self, matcher: "Matcher", saved: ObjectState, path: Path) -> "Allocate | None":
@@ -40,6 +40,9 @@ class Live:
 
     def after_restore(self) -> None:
         """Called once the whole tree is restored, whether this object took any state or not."""
+
+    def exchange(self) -> None:
+        """Called last, once no rank can fail any more: the place for a collective."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ def _captured_model(matcher: "Matcher", state: Any, source: Any, path: Path) -> 
 def _live_model(matcher: "Matcher", target: Any, live: LiveModel, source: Any, path: Path) -> Step:
     state = live.state
     saved, versions = _saved_model(source, state)
+    if (why := live.misfit(saved)) and matcher.selected(source, path):
+        matcher.report.misshapen[shown(path)] = why
+        return Keep(target)
     adapted = _adapted(matcher, live, saved, versions or {}, path)
     if versions is None:  # as good as new, but for the modules that had to upgrade their entries
         old = {name.rpartition(".")[0] for name in adapted.names}

@@ -101,6 +101,8 @@ def restore(
             changes = _CHANGED
             result = put_back(plan, arrays.values, begun)
             call.barrier()
+            for live in plan.objects:
+                live.exchange()
     except BaseException as error:
         if changes or isinstance(error, CorruptError):
             _add_to_message(error, changes or _UNCHANGED)

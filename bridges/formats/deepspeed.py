@@ -154,7 +154,8 @@ def _with_zero(
         weights |= cut([optim[masters][i] for optim in optims])
     model = _model(folder, models, weights, is_stage_3)
     optimizers = [_as_state_dict(optim[inner]) for optim in optims]
-    tree = {"model": model, "optim": _optimizer(folder, optimizers, groups, cuts, list(model))}
+    tree: dict[str, Any] = {"model": model}
+    tree["optim"] = _optimizer(folder, optimizers, groups, cuts, list(model))
     if optims[0].get("dynamic_loss_scale"):
         scaler = optims[0]["loss_scaler"].contents
         tree["loss_scaler"] = {key: scaler[key] for key in LOSS_SCALER_FIELDS}
@@ -249,9 +250,9 @@ def _optimizer(
             raise Damaged("their optimizers are at different steps")
         if entries[0]:
             state |= split_state(entries, shapes, cut)
-    place = {name: i for i, name in enumerate(order)}
+    place = {name: i for i, name in enumerate(order)}.__getitem__
     listed = [
-        group | {"params": sorted((n for i in group["params"] for n in groups[i]), key=place.get)}
+        group | {"params": sorted((n for i in group["params"] for n in groups[i]), key=place)}
         for group in saved[0]["param_groups"]
     ]
     named = Group({name: Group(state[name]) for name in order if name in state})

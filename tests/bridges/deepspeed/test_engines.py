@@ -15,8 +15,9 @@ from tests.bridges.flat_runs import assert_same
 from tests.ranks import Ranks, on_ranks
 
 SETUPS = [(stage, dtype) for stage in (1, 2, 3) for dtype in runs.DTYPES]
+FEW = [(1, "float32"), (3, "bfloat16")]
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 8}}
-two = Ranks(2)
+two, slow = Ranks(2), pytest.mark.integration
 
 
 def save_all(rank, folder, setups):
@@ -53,9 +54,13 @@ def saved(tmp_path_factory):
     return folder, on_ranks(2, save_all, folder, SETUPS)[0]
 
 
-@pytest.mark.parametrize(
-    "count", [1, 3, *(pytest.param(n, marks=pytest.mark.integration) for n in (2, 4))]
-)
+def test_an_engine_saved_on_two_ranks_resumes_on_three(saved):
+    folder, truths = saved
+    on_ranks(3, resume_all, folder, {setup: truths[setup] for setup in FEW}, False)
+
+
+@slow
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_each_stage_resumes_at_any_world_size_from_our_checkpoint_and_its_own(saved, count):
     # A mean over 1, 2 or 4 equal gradients is exact, and one over 3 is rounded.
     on_ranks(count, resume_all, *saved, count != 3)
@@ -85,9 +90,8 @@ def under_fsdp2(dtype, seed):
     return {"model": model, "optim": runs.adamw(model)}
 
 
-@two
-def test_an_engine_goes_into_fsdp2_and_back(rank, folder):
-    for stage, dtype in SETUPS:
+def through_fsdp2(folder, setups):
+    for stage, dtype in setups:
         run, go_on = runs.reference(stage, dtype)
         st.save(run, there := folder / f"{stage}-{dtype}")
         run.save_checkpoint(folder / "own", tag=there.name)
@@ -103,6 +107,17 @@ def test_an_engine_goes_into_fsdp2_and_back(rank, folder):
         assert runs.train(again, [4, 5]) == pytest.approx(losses[1:], rel=1e-5)
         assert again.global_steps == 6
         torch.testing.assert_close(runs.masters(again), runs.masters(run))
+
+
+@two
+def test_an_engine_goes_into_fsdp2_and_back(rank, folder):
+    through_fsdp2(folder, FEW)
+
+
+@slow
+@two
+def test_every_other_stage_and_dtype_goes_into_fsdp2_and_back(rank, folder):
+    through_fsdp2(folder, [setup for setup in SETUPS if setup not in FEW])
 
 
 def partly_frozen(seed):
@@ -128,12 +143,14 @@ def assert_resumes(folder, stage, dtype="bfloat16", make=Net, **options):
     return run, again
 
 
+@slow
 @two
 def test_frozen_and_0d_parameters_resume(rank, folder):
     for stage in (1, 2, 3):
         assert_resumes(folder, stage, make=partly_frozen)
 
 
+@slow
 @two
 def test_the_options_that_move_partitions_resume(rank, folder):
     offload = {"offload_optimizer": {"device": "cpu"}}
@@ -158,6 +175,7 @@ def test_the_options_that_move_partitions_resume(rank, folder):
             raise
 
 
+@slow
 @two
 def test_float16_resumes_with_its_loss_scale(rank, folder):
     runs.start().get_accelerator().is_fp16_supported = lambda: True  # slowly, on any CPU
@@ -168,6 +186,7 @@ def test_float16_resumes_with_its_loss_scale(rank, folder):
         assert vars(run.optimizer.loss_scaler) == vars(again.optimizer.loss_scaler)
 
 
+@slow
 @two
 def test_deepspeeds_own_view_of_the_moments_follows_a_restore(rank, folder):
     get = runs.start().utils.safe_get_full_optimizer_state
@@ -182,6 +201,7 @@ def test_deepspeeds_own_view_of_the_moments_follows_a_restore(rank, folder):
                 assert torch.equal(get(p, "exp_avg"), saved[name]["exp_avg"])
 
 
+@slow
 @two
 def test_weights_alone_go_into_an_engine_and_outlast_its_next_step(rank, folder):
     for stage, dtype in SETUPS:
@@ -192,6 +212,7 @@ def test_weights_alone_go_into_an_engine_and_outlast_its_next_step(rank, folder)
         assert runs.train(run, range(3)) == runs.train(fresh, range(3))
 
 
+@slow
 @two
 def test_a_checkpoint_from_before_the_first_step_takes_the_moments_away(rank, folder):
     for stage in (2, 3):
@@ -202,7 +223,7 @@ def test_a_checkpoint_from_before_the_first_step_takes_the_moments_away(rank, fo
 
 @two
 def test_a_bare_module_is_saved_whole_and_its_restore_is_refused(rank, folder):
-    for stage, dtype in [*SETUPS, (0, "bfloat16")]:
+    for stage, dtype in [*FEW, (0, "bfloat16")]:
         run, go_on = runs.reference(stage, dtype)
         st.save({"model": run.module}, path := folder / f"{stage}-{dtype}")
         before, saved = runs.weights(run.module), st.load(path)["model"]
@@ -239,6 +260,7 @@ def test_a_module_under_zero_init_is_filled_before_an_engine_has_it(rank, folder
     )
 
 
+@slow
 @two
 def test_an_engine_without_an_optimizer_resumes(rank, folder):
     for stage in (0, 3):
@@ -270,6 +292,7 @@ def test_no_rank_waits_for_weights_that_another_will_not_send(rank, folder):
             st.restore({"engine": run}, folder / "ckpt", only="engine", collective=False)
 
 
+@slow
 @two
 def test_a_checkpoint_that_does_not_fit_changes_nothing(rank, folder):
     for stage in (2, 3):

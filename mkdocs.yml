@@ -7,6 +7,7 @@ nav:
   - bridges.md
   - runs.md
   - incremental.md
+  - storage.md
   - trainers.md
   - dcp.md
   - Migrating from DCP and torch.save: other-formats.md

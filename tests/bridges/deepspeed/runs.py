@@ -4,12 +4,15 @@ import gc
 import logging
 import os
 import warnings
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
 
 from tests.bridges import flat_runs
+from tests.versions import needs
 
+INSTALLED = needs(find_spec("deepspeed"), "DeepSpeed")
 DTYPES = {"float32": {}, "bfloat16": {"bf16": {"enabled": True}}}
 
 

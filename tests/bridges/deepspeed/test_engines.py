@@ -14,6 +14,8 @@ from tests.bridges.deepspeed.runs import Net
 from tests.bridges.flat_runs import assert_same
 from tests.ranks import Ranks, on_ranks
 
+pytestmark = runs.INSTALLED
+
 SETUPS = [(stage, dtype) for stage in (1, 2, 3) for dtype in runs.DTYPES]
 FEW = [(1, "float32"), (3, "bfloat16")]
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 8}}

@@ -17,6 +17,8 @@ from tests.bridges import flat_runs
 from tests.bridges.deepspeed import runs
 from tests.ranks import on_ranks
 
+pytestmark = runs.INSTALLED
+
 OPTIM = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
 

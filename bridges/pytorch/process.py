@@ -1,8 +1,11 @@
 """What belongs to the process rather than to a tree: its ranks, and the store that they share."""
 
 import os
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property, lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar
@@ -16,9 +19,19 @@ from . import versions
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSET = b"\0unset"
+_FOR_EVER = timedelta(days=20)  # torch counts the milliseconds of a wait in 32 bits
 
-# A connection to each job's store. It must not keep the store's server, and so its port, alive.
-_connections: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Connections:
+    """Our own, since torch blocks its connection while it waits for other ranks, and so do we."""
+
+    main: Any
+    idle: list[Any] = field(default_factory=list)  # for waits; one, unless threads wait at once
+
+
+# To each job's store. They must not keep the store's server, and so its port, alive.
+_connections: weakref.WeakKeyDictionary[Any, _Connections] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_connections.clear)
 
 
@@ -34,32 +47,54 @@ def _connected(method: F) -> F:
 
 
 class TorchStore:
-    """torch's key-value store, under a prefix for one group of ranks."""
+    """torch's key-value store, under a prefix for one group. Connections last as long as `job`."""
 
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
-        self._job = weakref.ref(dist.group.WORLD)
-        # LocalArray so that a background save outlives `destroy_process_group`.
-        self._shared = dist.distributed_c10d._get_default_store()
+    def __init__(self, shared: Any, job: object, prefix: str) -> None:
+        # `shared` is held, so that a background save outlives `destroy_process_group`.
+        self._shared, self._job, self._prefix = shared, weakref.ref(job), prefix
 
     @cached_property
-    def _store(self) -> Any:
-        """A connection of our own: torch blocks the shared one while it waits for other ranks."""
-        inner, job = self._shared, self._job()
+    def _server(self) -> Any:
+        """The TCPStore under the prefixes, or None for another kind of store."""
+        inner = self._shared
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
-        if not isinstance(inner, dist.TCPStore):
-            return self._shared
-        if job is None:
-            return versions.scoped_store(self._shared, inner)
+        return inner if isinstance(inner, dist.TCPStore) else None
+
+    @cached_property
+    def _own(self) -> _Connections:
+        if self._server is None:
+            return _Connections(self._shared)
+        if (job := self._job()) is None:
+            return _Connections(versions.scoped_store(self._shared, self._server))
         if job not in _connections:
-            self._shared.check([self._prefix])  # fails if the host is gone, where connecting waits
-            _connections[job] = versions.new_connection(self._shared, inner)
+            _connections[job] = _Connections(self._connect(self._shared))
         return _connections[job]
 
+    @property
+    def _store(self) -> Any:
+        return self._own.main
+
+    def _connect(self, existing: Any) -> Any:
+        existing.check([self._prefix])  # fails if the host is gone, where connecting waits
+        return versions.new_connection(self._shared, self._server)
+
     @_connected
-    def put(self, key: str, value: bytes) -> None:
-        self._store.set(self._prefix + key, value)
+    def wait(self, key: str) -> bytes:
+        key = self._prefix + key
+        if self._server is None:  # a FileStore's own wait polls too, and gives up after a while
+            started = time.monotonic()
+            while not self._store.check([key]):
+                time.sleep(min((time.monotonic() - started) / 50 + 1e-4, 0.05))
+            return bytes(self._store.get(key))
+        try:
+            connection = self._own.idle.pop()
+        except IndexError:
+            connection = self._connect(self._store)
+            connection.set_timeout(_FOR_EVER)
+        value: bytes = connection.get(key)
+        self._own.idle.append(connection)
+        return value
 
     @_connected
     def peek(self, key: str) -> bytes | None:
@@ -68,12 +103,16 @@ class TorchStore:
         return None if value == _UNSET else value
 
     @_connected
-    def get(self, keys: Sequence[str]) -> list[bytes]:
-        return list(self._store.multi_get([self._prefix + key for key in keys]))
+    def put(self, values: Mapping[str, bytes]) -> None:
+        self._store.multi_set([self._prefix + key for key in values], list(values.values()))
 
     @_connected
-    def set_if_absent(self, key: str, value: bytes) -> bytes:
-        return bytes(self._store.compare_set(self._prefix + key, b"", value))
+    def append(self, key: str, value: bytes) -> None:
+        self._store.append(self._prefix + key, value)
+
+    @_connected
+    def compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
+        return bytes(self._store.compare_set(self._prefix + key, expected, value))
 
     @_connected
     def add(self, key: str, amount: int) -> int:
@@ -101,7 +140,8 @@ def world(group: Any) -> World | None:
 
 def world_of(ranks: tuple[int, ...]) -> World:
     """These ranks as a world. They need no process group of their own."""
-    return World(dist.get_rank(), ranks, TorchStore(_prefix(ranks)))
+    shared = dist.distributed_c10d._get_default_store()
+    return World(dist.get_rank(), ranks, TorchStore(shared, dist.group.WORLD, _prefix(ranks)))
 
 
 @lru_cache(maxsize=16)

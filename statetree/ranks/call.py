@@ -6,7 +6,6 @@ there is no count of calls that a failure or a restart could put out of step. A 
 be set only once, by whichever rank is first, so either all ranks return or all of them raise.
 """
 
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,13 +17,14 @@ from ..interrupts import Frame, current_frame, on_error, outer_frames
 from ..progress import Phases
 from ..tree.values import Doc
 from . import failures, heartbeat
-from .exchange import Exchange, Message, Result, polling
-from .heartbeat import Heartbeat, LivenessMonitor
+from .exchange import Exchange, Message, Result
+from .heartbeat import Heartbeat
+from .processes import Process
 from .world import World
 
 Reduce = Callable[[list[list[Doc]]], Doc]
 
-_OPEN = "open"  # this key holds the id of the call that rank 0 is waiting to start
+STRAGGLERS = 20.0  # seconds for which a call that has failed, or ended, waits for a silent rank
 _GRACE = 4.0  # the others wait these seconds longer than rank 0, which knows who is at fault
 
 
@@ -47,6 +47,7 @@ class Call:
     """
 
     _exchange: Exchange
+    _heartbeat: Heartbeat
 
     def __init__(
         self, world: World, name: str, timeout: float, phases: Phases | None = None
@@ -56,7 +57,9 @@ class Call:
         self.on_failure: Callable[[bool], None] = lambda all_stopped: None
         self._alone = len(world.ranks) == 1
         self._interval = min(heartbeat.INTERVAL, timeout / 4)
-        self._heartbeat: Heartbeat | None = None
+        if not self._alone:
+            self._exchange = Exchange(world)
+            self._heartbeat = Heartbeat(self._exchange, name, self._interval)
         self._joined = self._failed = self._aborted = False
         self._gathered = False  # true between a round's `gather` and its `broadcast`
         self.is_stuck = False  # whether a request to storage may still be under way
@@ -74,9 +77,9 @@ class Call:
                 raise failures.nested(self.name, outer.name)
             self._frame.talks_to_ranks = True
             try:
-                self._end_round(self._open if self.world.is_coordinator else self._join)
-                self._heartbeat = Heartbeat(self._exchange, self._interval)
                 self._heartbeat.start()
+                self._joined = True
+                self._end_round(self._open if self.world.is_coordinator else self._join)
             except BaseException as error:
                 self.close(error)
                 raise
@@ -95,29 +98,46 @@ class Call:
                 return
             if self._alone:
                 self._clean_up(not (self.is_stuck or isinstance(error, TimeoutError)))
-            elif isinstance(error, Exception):
+            elif isinstance(error, Exception) and self._joined:
                 self._raise_on_all(error)
             else:
                 self._interrupt(error)
         finally:
-            if self._heartbeat:
-                self._heartbeat.stop()
-            joined, self._joined = self._joined, False
-            if joined:
+            if not self._alone:
                 with suppress(ConnectionError):
-                    self._exchange.leave(2 * self._interval if self._aborted else heartbeat.DEAD)
+                    self._leave_last() if self.world.is_coordinator else self._leave()
             if self._frame:
                 self._frame.talks_to_ranks = False
             self._closed = True
 
+    def _leave(self) -> None:
+        self._heartbeat.stop()
+        self._exchange.delete_own_keys()
+        joined, self._joined = self._joined, False
+        if joined:
+            self._exchange.leave()
+
+    def _leave_last(self) -> None:
+        """Rank 0 waits for the others, because the store may live in its process."""
+        joined, self._joined = self._joined, False
+        try:
+            if not joined:
+                return
+            self._heartbeat.wait_for(self._exchange.gone)
+            gone = self._heartbeat.value(2 * self._interval if self._aborted else STRAGGLERS)
+        finally:
+            self._heartbeat.stop()
+        if gone:  # or else a late rank must still find the result
+            self._exchange.delete_all_keys()
+
     def progress(self) -> None:
         """Report that some work was done, which restarts the timeout of the ranks that wait."""
-        if self._heartbeat:
+        if not self._alone:
             self._heartbeat.progress += 1
 
     def check(self) -> None:
         """Raise if another rank has failed."""
-        if self._heartbeat and self._heartbeat.call_failed:
+        if not self._alone and self._heartbeat.call_failed:
             raise _Cancelled
 
     def gather(self, message: Sequence[Doc] = ()) -> list[list[Doc]] | None:
@@ -173,47 +193,28 @@ class Call:
     # The first round checks that every rank has made the same call.
 
     def _open(self) -> Result:
-        self._exchange, self._joined = Exchange(self.world, secrets.token_hex(8)), True
-        store = self._exchange.store
-        store.put(_OPEN, self._exchange.id.encode())
-        try:
-            ended = self._wait()
-        finally:
-            store.delete(_OPEN)
-        if ended:
+        exchange = self._exchange
+        if failure := exchange.open():
+            return exchange.set_result(Result(failure=failure))
+        if ended := self._wait():
             return ended
-        for rank, message in self._exchange.receive().items():
-            if message.parts != [self.name]:
-                error = failures.different_calls(self.world.rank, self.name, rank, *message.parts)
+        processes = {self.world.rank: self._heartbeat.process}
+        for rank, message in exchange.receive().items():
+            name, *process = message.parts
+            if name != self.name:
+                error = failures.different_calls(self.world.rank, self.name, rank, name)
                 return self._broadcast(Result.of(error))
+            processes[rank] = Process(*process)
+        exchange.list_processes(processes)
         return self._broadcast(Result())
 
     def _join(self) -> Result:
-        """Join the call that rank 0 has opened, or will open.
-
-        A call from before a restart never gets a result, so this leaves it when the next one opens.
-        """
-        world, store = self.world, self.world.store
-        assert store is not None
-        store.put(f"here/{world.rank}", b"1")
-        try:
-            for waited in polling(world):
-                if self._joined and (result := self._exchange.result()):
-                    return result
-                id = (store.peek(_OPEN) or b"").decode()
-                if id and not (self._joined and id == self._exchange.id):
-                    if (exchange := Exchange(world, id)).result() is None:
-                        self._exchange, self._joined = exchange, True
-                        exchange.send(Message([self.name]))
-                elif waited > self.timeout + self._joined * _GRACE:
-                    break
-            absent = [rank for rank in world.ranks[1:] if store.peek(f"here/{rank}") is None]
-            if not (absent and self._joined):
-                absent.insert(0, world.ranks[0])
-            result = Result.of(failures.never_called(absent, self.name, self.timeout))
-            return self._exchange.set_result(result) if self._joined else result
-        finally:
-            store.delete(f"here/{world.rank}")
+        self._exchange.join()
+        while True:
+            self._exchange.send(Message([self.name, *self._heartbeat.process]))
+            if not (result := self._broadcast(Result())).moved_to:
+                return result
+            self._exchange.go_on(result)
 
     # The two halves of every later round.
 
@@ -246,33 +247,30 @@ class Call:
 
     def _wait(self) -> Result | None:
         """Wait for the round's result. On rank 0, return None once every message has arrived."""
-        exchange, is_coordinator = self._exchange, self.world.is_coordinator
-        ranks = self.world.ranks
-        monitor = LivenessMonitor(exchange, ranks[1:] if is_coordinator else ranks[:1])
-        grace = 0 if is_coordinator else _GRACE
-        last_poll = last_progress = last_healthy = 0.0
-        for now in polling(self.world):
-            if result := exchange.result():
-                return result
-            if is_coordinator and exchange.all_sent():
-                break
-            if now - last_poll < self._interval:
-                continue
-            last_poll = now
-            if monitor.poll():
-                last_progress = now
-                self.progress()
-            if not (failure := exchange.first_failure()):
-                last_healthy = now
-            if dead := monitor.dead():
-                return self._abort(failures.died(dead, self.name, heartbeat.DEAD))
-            if monitor.pending and now - last_progress > self.timeout + grace:
-                timed_out = failures.stuck if exchange.round else failures.never_called
-                return self._abort(timed_out(monitor.pending, self.name, self.timeout))
-            if now - max(last_healthy, last_progress) > heartbeat.DEAD + grace:
-                # The rest may be in a collective of their own, waiting for the rank that failed.
-                return exchange.set_result(Result(failure=failure))
-        return None
+        exchange, heartbeat, began = self._exchange, self._heartbeat, time.monotonic()
+        self.progress()  # to have come this far
+        heartbeat.wait_for(exchange.awaited)
+        while (value := heartbeat.value(self._interval)) is None:
+            heartbeat.beat()
+            if ended := self._give_up(time.monotonic() - max(began, heartbeat.last_change)):
+                return ended
+        return exchange.result_from(value)
+
+    def _give_up(self, quiet: float) -> Result | None:
+        """End the round if it cannot complete. No rank has made progress for `quiet` seconds."""
+        exchange, heartbeat, world = self._exchange, self._heartbeat, self.world
+        if not (world.is_coordinator or exchange.is_early):
+            quiet -= _GRACE
+        # Stragglers may be in a collective of their own, waiting for the rank that failed.
+        if heartbeat.failure and (heartbeat.has_seen_death or quiet > STRAGGLERS):
+            return exchange.set_result(Result(failure=heartbeat.failure))
+        if quiet <= self.timeout:
+            return None
+        late = exchange.missing() if world.is_coordinator or not exchange.round else []
+        if not world.is_coordinator:
+            late.insert(0, world.ranks[0])
+        timed_out = failures.stuck if exchange.round else failures.never_called
+        return self._abort(timed_out(late, self.name, self.timeout)) if late else None
 
     # The ways in which a call fails.
 
@@ -305,8 +303,8 @@ class Call:
         """Abort the call, as on Ctrl-C, in whichever round the other ranks have reached."""
         with suppress(ConnectionError):
             error = failures.interrupted(self.world.rank, self.name, interrupt)
-            while self._joined and not self._abort(error).failure:
-                self._exchange.round += 1
+            while self._joined and not (result := self._abort(error)).failure:
+                self._exchange.go_on(result)
         self._fail(orderly=False)
 
     def _fail(self, orderly: bool) -> None:

@@ -6,13 +6,16 @@ from typing import TypedDict
 
 from ..errors import CorruptError, MismatchError, StateTreeError
 from ..sharding.ranks import rank_text
-from ..tree.values import Doc
+from ..tree.values import Doc, dumps
 
 _OURS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (StateTreeError, MismatchError, CorruptError)
 }
 _BUILT_IN = (OSError, TypeError, ValueError, MemoryError)
 _FIELDS = ("missing", "extra", "misshapen", "leaves")
+_LONGEST_TEXT = 50_000  # characters of an error's message that the other ranks get
+_LONGEST_NOTE, _MOST_NOTES = 5_000, 10
+_LARGEST_FIELDS = 100_000  # bytes, in a failure that must fit in one request
 
 
 class Failure(TypedDict):
@@ -31,15 +34,29 @@ def to_json(error: BaseException) -> Failure:
         k for k in type(error).__mro__ if k in _OURS.values() or k is vars(builtins).get(k.__name__)
     )
     number = error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None
+    notes = list(getattr(error, "__notes__", ()))[:_MOST_NOTES]
     return {
         "type": kind.__name__,
-        "text": str(error).removeprefix(f"[Errno {number}] "),
+        "text": _shortened(str(error).removeprefix(f"[Errno {number}] "), _LONGEST_TEXT),
         "errno": number,
         "fields": {name: vars(error)[name] for name in _FIELDS if name in vars(error)}
         if isinstance(error, StateTreeError)
         else {},
-        "notes": [str(note) for note in getattr(error, "__notes__", ())],
+        "notes": [_shortened(str(note), _LONGEST_NOTE) for note in notes],
     }
+
+
+def _shortened(text: str, limit: int) -> str:
+    """Keeps both ends, since the advice comes last. The result is within `limit`."""
+    if len(text) <= limit:
+        return text
+    end = limit // 2 - 50
+    return f"{text[:end]} [{len(text) - 2 * end:,} characters left out] {text[-end:]}"
+
+
+def brief(failure: Failure) -> Failure:
+    """`failure`, without its lists of paths if they are very long."""
+    return failure if len(dumps(failure["fields"])) <= _LARGEST_FIELDS else failure | {"fields": {}}
 
 
 def from_json(doc: Failure) -> Exception:
@@ -93,11 +110,12 @@ def stuck(ranks: Iterable[int], call: str, seconds: float) -> Exception:
     )
 
 
-def died(ranks: Iterable[int], call: str, seconds: float) -> Exception:
-    return StateTreeError(
-        f"{_ranks(ranks).capitalize()} gave no sign of life for {seconds:g} s during {call}, and "
-        "has likely died."
-    )
+def died(ranks: Iterable[int], call: str) -> Exception:
+    return StateTreeError(f"The process of {_ranks(ranks)} ended during {call}.")
+
+
+def left(rank: int) -> Exception:
+    return StateTreeError(f"On rank {rank}: the call was interrupted.")
 
 
 def interrupted(rank: int, call: str, interrupt: BaseException) -> Exception:

@@ -1,6 +1,6 @@
 """The ranks of a collective call, and the key-value store through which they talk."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,17 +10,22 @@ TIMEOUT = 600.0
 
 
 class KeyValue(Protocol):
-    """No method waits for another rank. All raise ConnectionError if the store is gone."""
+    """Each method is one request. All raise ConnectionError if the store is gone."""
 
-    def put(self, key: str, value: bytes) -> None: ...
+    def wait(self, key: str) -> bytes:
+        """Return the value of `key` once it has one. Other threads can use the store meanwhile.
+
+        Nobody may `peek` at such a key before it is set: a TCPStore would end the wait.
+        """
 
     def peek(self, key: str) -> bytes | None: ...
 
-    def get(self, keys: Sequence[str]) -> list[bytes]:
-        """Return the values of keys that are known to exist."""
+    def put(self, values: Mapping[str, bytes]) -> None: ...
 
-    def set_if_absent(self, key: str, value: bytes) -> bytes:
-        """Set `key` unless it has a value already, and return the value that it has now."""
+    def append(self, key: str, value: bytes) -> None: ...
+
+    def compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
+        """Set `key` if it holds `expected`, and return what it holds now. Absent counts as b""."""
 
     def add(self, key: str, amount: int) -> int: ...
 

@@ -19,13 +19,19 @@ Handler = Callable[[int, FrameType | None], object] | int
 
 
 class Schedule:
-    """The first rank to reach a step decides for all, so no rank waits for another."""
+    """The first rank to reach a step decides for all, so no rank waits for another.
+
+    One key holds the newest decision, such as `12 skip`, so a step costs a rank one request. A rank
+    that finds a later decision than its own skips: no rank gets past a save without the others.
+    A rank that is signalled appends `!`.
+    """
 
     def __init__(self, every: int | None, seconds: float | None, signals: Sequence[int]) -> None:
         self._every, self._seconds, self._signals = every, seconds, signals
         self._signalled = False
         self._last = time.monotonic()
         self._world, self._id, self._calls = World(0, (0,)), "", 0
+        self._newest = b""  # what this rank last found in the store
         self._handlers: dict[int, tuple[Handler, Handler]] = {}
         if signals and threading.current_thread() is not threading.main_thread():
             raise ValueError("A Run with signals= must be made on the main thread.")
@@ -44,7 +50,7 @@ class Schedule:
     def connect(self, world: World, id: str) -> None:
         """From now on, decide together with the ranks that were given the same `id`."""
         if self._seconds or self._signals:  # step numbers alone are the same on all ranks
-            self._world, self._id, self._calls = world, id, 0
+            self._world, self._id, self._calls, self._newest = world, id, 0, b""
         if self._signalled:
             self.on_signal()
 
@@ -52,7 +58,7 @@ class Schedule:
         self._signalled = True
         if self.uses_store and self._world.store:
             with suppress(ConnectionError):  # the next decision reports it
-                self._world.store.put(f"{self._id}/signalled", b"1")
+                self._world.store.append(self._id, b"!")
 
     def decide(self, step: int) -> Decision:
         due = self._every is None and self._seconds is None
@@ -65,16 +71,15 @@ class Schedule:
             raise failures.lost_contact("Run.save", lost) from None
 
     def _first_decision(self, mine: Decision) -> Decision:
-        store, key = self._world.store, f"{self._id}/{self._calls}"
+        store = self._world.store
         assert store is not None
         self._calls += 1
-        if self._signals and store.peek(f"{self._id}/signalled"):
-            mine = "stop"
-        decision = store.set_if_absent(key, mine.encode()).decode()
-        if store.add(f"{key}/read", 1) == len(self._world.ranks):
-            store.delete(key)
-            store.delete(f"{key}/read")
-        return cast(Decision, decision)
+        while True:
+            number, _, decision = self._newest.rstrip(b"!").decode().partition(" ")
+            if int(number or 0) >= self._calls:
+                return cast(Decision, decision) if int(number) == self._calls else "skip"
+            proposal = f"{self._calls} {'stop!' if self._newest.endswith(b'!') else mine}"
+            self._newest = store.compare_set(self._id, self._newest, proposal.encode())
 
     def saved(self) -> None:
         self._last = time.monotonic()

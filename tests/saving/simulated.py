@@ -46,17 +46,27 @@ def plan(trees, memory=1 << 27):
 
 class Store:
     def __init__(self):
-        self.values, self.lock = {}, threading.Lock()
-        self.put, self.peek = self.values.__setitem__, self.values.get
-        self.set_if_absent = self.values.setdefault
+        self.values, self.changed = {}, threading.Condition()
+        self.peek, self.put = self.values.get, self.values.update
 
-    def get(self, keys):
-        return [self.values[key] for key in keys]
+    def _update(self, key, change):
+        with self.changed:
+            self.values[key] = value = change(self.values.get(key, b""))
+            self.changed.notify_all()
+            return value
+
+    def wait(self, key):
+        with self.changed:
+            return self.changed.wait_for(lambda: self.values.get(key))
+
+    def append(self, key, value):
+        self._update(key, lambda old: old + value)
+
+    def compare_set(self, key, expected, value):
+        return self._update(key, lambda old: value if old == expected else old)
 
     def add(self, key, amount):
-        with self.lock:
-            self.values[key] = total = self.values.get(key, 0) + amount
-            return total
+        return self._update(key, lambda old: (old or 0) + amount)
 
     def delete(self, key):
         self.values.pop(key, None)

@@ -14,7 +14,6 @@ import pytest
 import torch.distributed as dist
 
 import statetree as st
-from statetree.ranks import heartbeat
 from statetree.ranks.call import Call
 from statetree.ranks.world import find_world
 from statetree.saving import plan
@@ -211,7 +210,7 @@ def test_a_failure_between_a_gather_and_its_broadcast_is_raised_on_all_ranks(ran
 @three_ranks
 def test_a_failure_is_raised_on_the_others_while_one_rank_is_stuck(rank, folder):
     with (
-        mock.patch.object(heartbeat, "DEAD", 2.0),
+        mock.patch("statetree.ranks.call.STRAGGLERS", 1.0),
         pytest.raises(OSError, match="On rank 1: the disk is on fire"),
         Call(find_world(), "work", timeout=600) as call,
     ):
@@ -238,6 +237,7 @@ def test_groups_save_side_by_side(rank, folder):
 def test_calls_leave_no_key_or_thread_behind_and_carry_large_messages(rank, folder):
     store, counts = dist.distributed_c10d._get_default_store(), []
     big = np.random.default_rng(0).bytes(5 << 20).hex()  # more than one value of a TCPStore
+    saves_again(rank, folder / "ckpt")  # the first call makes the keys that all later ones reuse
     for _ in range(2):
         dist.barrier()
         counts.append(store.num_keys())
@@ -275,15 +275,14 @@ def test_a_save_logs_one_line_and_draws_its_bar_on_rank_0_only(rank, folder):
 @pytest.mark.parametrize(
     "victim, owner, name, said",
     [
-        (1, Hooked, "state_dict", "Rank 1 gave no sign of life"),
-        (2, LocalFolder, "sync", "Rank 2 gave no sign of life"),
+        (1, Hooked, "state_dict", "process of rank 1 ended during save"),
+        (2, LocalFolder, "sync", "process of rank 2 ended during save"),
         (0, LocalFolder, "sync", "usually rank 0, has ended"),
     ],
     ids=["describing", "writing", "rank 0"],
 )
 def test_the_death_of_a_rank_is_an_error_on_the_others(path, victim, owner, name, said):
     def work(rank):
-        heartbeat.DEAD = 2.5
         with before(owner, name, die, rank == victim), pytest.raises(st.StateTreeError, match=said):
             st.save(tree(rank, x=Hooked()), path)
 
@@ -313,11 +312,10 @@ def test_a_store_that_outlives_its_ranks_serves_the_next_ones(path):
 
     def rank_0_dies(rank):
         join(rank)
-        heartbeat.DEAD = 2.5
         time.sleep(0.3 * (rank == 0))  # so the others first find the call of the last attempt
         with (
             before(commit.Transaction, "commit", die),
-            pytest.raises(st.StateTreeError, match="Rank 0 gave no sign of life"),
+            pytest.raises(st.StateTreeError, match="process of rank 0 ended during save"),
         ):
             st.save(tree(rank), path)
 

@@ -85,7 +85,7 @@ class TorchStore:
         if self._server is None:  # a FileStore's own wait polls too, and gives up after a while
             started = time.monotonic()
             while not self._store.check([key]):
-                time.sleep(min((time.monotonic() - started) / 50 + 1e-4, 0.05))
+                time.sleep(min((time.monotonic() - started) / 20 + 1e-4, 0.5))
             return bytes(self._store.get(key))
         try:
             connection = self._own.idle.pop()

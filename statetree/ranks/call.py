@@ -102,6 +102,10 @@ class Call:
                 self._raise_on_all(error)
             else:
                 self._interrupt(error)
+        except BaseException as interrupt:
+            if not (self._alone or self._failed):  # Ctrl-C came before the others were told
+                self._interrupt(interrupt)
+            raise
         finally:
             if not self._alone:
                 with suppress(ConnectionError):
@@ -269,8 +273,11 @@ class Call:
         late = exchange.missing() if world.is_coordinator or not exchange.round else []
         if not world.is_coordinator:
             late.insert(0, world.ranks[0])
+        if not late:  # a rank has stopped between sending its message and counting it
+            exchange.wake_coordinator()
+            return None
         timed_out = failures.stuck if exchange.round else failures.never_called
-        return self._abort(timed_out(late, self.name, self.timeout)) if late else None
+        return self._abort(timed_out(late, self.name, self.timeout))
 
     # The ways in which a call fails.
 

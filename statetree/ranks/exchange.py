@@ -120,7 +120,11 @@ class Exchange:
         if self.is_early:  # the message only shows who is missing, should rank 0 never come
             return
         if self.store.add(f"{self.id}/count", 1) == (self.round + 1) * self._others:
-            self.store.append(self._key("ready"), b"+")
+            self.wake_coordinator()
+
+    def wake_coordinator(self) -> None:
+        """Tell rank 0 that every message of the round has arrived."""
+        self.store.append(self._key("ready"), b"+")
 
     @property
     def awaited(self) -> str:

@@ -46,6 +46,7 @@ class Heartbeat:
 
     def wait_for(self, key: str) -> None:
         """Have the thread wait until `key` is set."""
+        self._release()
         self._reply: Reply = SimpleQueue()
         self._awaited = key
         self._waits.put((key, self._reply))
@@ -96,12 +97,16 @@ class Heartbeat:
             except ConnectionError:
                 self.call_failed = True
 
+    def _release(self) -> None:
+        """End a wait whose value the caller has not taken."""
+        if self._awaited:
+            self._exchange.release(self._awaited)
+            self._awaited = None
+
     def stop(self) -> None:
         self._waits.put(None)
         try:
-            if self._awaited:
-                self._exchange.release(self._awaited)
-                self._awaited = None
+            self._release()
         except ConnectionError:  # the wait ends too, unless only one of two connections has broken
             self._thread.join(self._interval)
         else:

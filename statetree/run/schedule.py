@@ -17,13 +17,17 @@ from ..ranks.world import World
 Decision = Literal["skip", "save", "stop"]
 Handler = Callable[[int, FrameType | None], object] | int
 
+_REQUESTS_A_STEP = 512  # of all ranks together; a larger job may decide several steps at once,
+_SECONDS_AHEAD = 0.5  # as many as take this long
+
 
 class Schedule:
     """The first rank to reach a step decides for all, so no rank waits for another.
 
-    One key holds the newest decision, such as `12 skip`, so a step costs a rank one request. A rank
-    that finds a later decision than its own skips: no rank gets past a save without the others.
-    A rank that is signalled appends `!`.
+    One key holds the newest decision, such as `12 save`, so a step costs a rank one request at
+    most. `12 skip` says that up to the twelfth call, only `every` makes a save due. A rank that is
+    behind needs no older decision, since no rank gets past a save without the others. A rank that
+    is signalled appends `!`.
     """
 
     def __init__(self, every: int | None, seconds: float | None, signals: Sequence[int]) -> None:
@@ -32,6 +36,7 @@ class Schedule:
         self._last = time.monotonic()
         self._world, self._id, self._calls = World(0, (0,)), "", 0
         self._newest = b""  # what this rank last found in the store
+        self._last_call = self._last
         self._handlers: dict[int, tuple[Handler, Handler]] = {}
         if signals and threading.current_thread() is not threading.main_thread():
             raise ValueError("A Run with signals= must be made on the main thread.")
@@ -56,30 +61,43 @@ class Schedule:
 
     def on_signal(self) -> None:
         self._signalled = True
-        if self.uses_store and self._world.store:
+        if self.uses_store and (store := self._world.store):
             with suppress(ConnectionError):  # the next decision reports it
-                self._world.store.append(self._id, b"!")
+                # Each change of the key makes the ranks that are deciding try again.
+                if not (store.peek(self._id) or b"").endswith(b"!"):
+                    store.append(self._id, b"!")
 
     def decide(self, step: int) -> Decision:
         due = self._every is None and self._seconds is None
         due |= self._every is not None and step % self._every == 0
-        due |= self._seconds is not None and time.monotonic() - self._last >= self._seconds
-        mine: Decision = "stop" if self._signalled else "save" if due else "skip"
+        late = self._seconds is not None and time.monotonic() - self._last >= self._seconds
+        decision: Decision = "stop" if self._signalled else "save" if late else "skip"
         try:
-            return self._first_decision(mine) if self.uses_store else mine
+            decision = self._first_decision(decision) if self.uses_store else decision
         except ConnectionError as lost:
             raise failures.lost_contact("Run.save", lost) from None
+        return "save" if due and decision == "skip" else decision
 
     def _first_decision(self, mine: Decision) -> Decision:
         store = self._world.store
         assert store is not None
         self._calls += 1
+        ahead = self._calls_ahead()
         while True:
             number, _, decision = self._newest.rstrip(b"!").decode().partition(" ")
             if int(number or 0) >= self._calls:
                 return cast(Decision, decision) if int(number) == self._calls else "skip"
-            proposal = f"{self._calls} {'stop!' if self._newest.endswith(b'!') else mine}"
+            if mine == "stop" or self._newest.endswith(b"!"):
+                proposal = f"{self._calls} stop!"
+            else:
+                proposal = f"{self._calls + (ahead if mine == 'skip' else 0)} {mine}"
             self._newest = store.compare_set(self._id, self._newest, proposal.encode())
+
+    def _calls_ahead(self) -> int:
+        """How many more calls a skip may cover. Few, since a signal waits until they are over."""
+        before, self._last_call = self._last_call, time.monotonic()
+        most = (len(self._world.ranks) - 1) // _REQUESTS_A_STEP
+        return min(most, int(_SECONDS_AHEAD / max(self._last_call - before, 1e-6)))
 
     def saved(self) -> None:
         self._last = time.monotonic()

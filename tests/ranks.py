@@ -50,6 +50,8 @@ def _connect(rank, count, ports, wait):
 def _main(rank, count, ports, environ, work, pipe):
     os.environ.clear()
     os.environ.update(environ)
+    # For each connection to its store, torch asks DNS for a name of loopback. That can take 5 s.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     import torch
     import torch.distributed as dist
 

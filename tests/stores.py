@@ -27,13 +27,15 @@ def serve(**options):
     return dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False, **options)
 
 
-class Client:
-    """One rank's connections to the store at `port`, which last as long as this does."""
+def connect(port):
+    return dist.TCPStore("127.0.0.1", port, None, False, timedelta(seconds=600), False)
 
-    def __init__(self, port, rank, ranks):
-        wait = timedelta(seconds=120)
-        shared = dist.TCPStore("127.0.0.1", port, None, False, wait, wait_for_workers=False)
-        self.world = World(rank, ranks, TorchStore(shared, self, "test/"))
+
+class Client:
+    """A rank with its own connections to the server of `shared`. They last as long as this does."""
+
+    def __init__(self, shared, rank, ranks, kind=TorchStore):
+        self.world = World(rank, ranks, kind(shared, self, "test/"))
 
 
 def in_threads(clients, fn):

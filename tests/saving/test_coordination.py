@@ -4,11 +4,13 @@ import ctypes
 import errno
 import os
 import random
+import re
 import signal
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial, wraps
 from unittest import mock
 
 import numpy as np
@@ -24,9 +26,19 @@ from statetree.storage.local import LocalFolder
 from tests.faults import Hooked, before
 from tests.interrupts import AtLine
 from tests.ranks import Died, Ranks, on_ranks
-from tests.stores import Client, Relay, in_threads, serve
+from tests.stores import Client, Relay, connect, in_threads, serve
 
 three_ranks = Ranks(3)
+
+
+def in_a_process(test):
+    """So that a rank that hangs fails the test, and its thread ends with it."""
+
+    @wraps(test)
+    def run(**arguments):
+        on_ranks(1, lambda _: test(**arguments), group=False, timeout=100)
+
+    return run
 
 
 class Job:
@@ -36,7 +48,7 @@ class Job:
         self.server, ranks = serve(**options), tuple(range(size or count))
         self.first, self.last = Relay(self.server.port), Relay(self.server.port)
         ports = [self.first.port, *[self.server.port] * (count - 2), self.last.port]
-        self.clients = [Client(port, rank, ranks) for rank, port in enumerate(ports)]
+        self.clients = [Client(connect(port), rank, ranks) for rank, port in enumerate(ports)]
 
     def __enter__(self):
         return self
@@ -98,6 +110,7 @@ def requests_of_a_save(count, folder):
         return [Counter(x.name for x in relay.requests) for relay in (job.first, job.last)]
 
 
+@in_a_process
 def test_requests_do_not_grow_with_the_world_size_and_no_rank_polls(tmp_path):
     few, many = (requests_of_a_save(count, tmp_path / str(count)) for count in (3, 48))
     assert few[0] == many[0] and many[0].total() < 100
@@ -105,6 +118,7 @@ def test_requests_do_not_grow_with_the_world_size_and_no_rank_polls(tmp_path):
 
 
 @pytest.mark.parametrize("late", [0, 1])
+@in_a_process
 def test_a_waiting_rank_makes_at_most_two_requests_a_second(late):
     def dawdle(rank):
         if rank == late:
@@ -134,6 +148,7 @@ def test_a_waiting_rank_makes_at_most_two_requests_a_second(late):
             assert sum(began < x.time < ended for x in relay.requests) <= 2 * 1.5
 
 
+@in_a_process
 def test_a_store_without_libuv_wakes_the_ranks_too():
     def work(rank):
         with job.call() as call:
@@ -155,6 +170,7 @@ def test_a_store_without_libuv_wakes_the_ranks_too():
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
+@in_a_process
 def test_no_request_is_too_large_for_the_store_whatever_an_error_holds(culprit):
     text = random.Random(0).randbytes(10 << 20).hex()  # over 8 MiB, even when compressed
 
@@ -181,6 +197,7 @@ def test_no_request_is_too_large_for_the_store_whatever_an_error_holds(culprit):
         assert job.run(add_up) == [3] * 3
 
 
+@in_a_process
 def test_one_failure_among_many_ranks_reaches_those_that_work_and_those_that_wait():
     def work(rank):
         with job.call() as call:
@@ -195,6 +212,7 @@ def test_one_failure_among_many_ranks_reaches_those_that_work_and_those_that_wai
         assert set(map(str, job.run(work))) == {"[Errno 28] On rank 17: full"}
 
 
+@in_a_process
 def test_rank_0_does_not_hang_when_a_rank_is_lost_between_two_requests():
     def work(rank):
         store = world.find_world().store
@@ -272,21 +290,23 @@ def schedules(job, every=None):
     return made
 
 
+@in_a_process
 def test_a_step_costs_each_rank_one_small_request_and_the_store_no_key():
     with Job(8) as job:
-        made = schedules(job)
+        made, keys = schedules(job), set()
         for step in range(20):
             assert job.run(lambda rank, at=step: made[rank].decide(at)) == ["skip"] * 8
             assert len(job.first.requests) == len(job.last.requests) == 2  # one is the test's
-            keys = keys if step else job.server.num_keys()  # noqa: F821
+            keys.add(job.server.num_keys())
         for _ in range(1000):
             made[3].on_signal()
         assert job.run(lambda rank: made[rank].decide(20)) == ["stop"] * 8
-        assert job.server.num_keys() == keys
+        assert keys == {job.server.num_keys()}
         assert max(x.nbytes for x in job.first.requests) < 200
 
 
 @pytest.mark.parametrize("steps_a_second", [1, 4, 16])
+@in_a_process
 def test_a_large_job_asks_at_most_twice_a_second_and_still_agrees(steps_a_second):
     with Job(3, size=4096) as job, mock.patch("statetree.run.schedule.time") as clock:
         clock.monotonic.return_value = 0
@@ -308,10 +328,10 @@ def test_a_large_job_asks_at_most_twice_a_second_and_still_agrees(steps_a_second
 # Ctrl-C on one of several processes.
 
 
-def ends_on_all_and_the_next_save_is_whole(rank, culprit, path, save, where):
-    """`save()` stores step 2 over step 1, and is interrupted on `culprit`, or has ended before."""
+def interrupt_a_save(rank, culprit, path, run, where):
+    """Save step 2 over step 1 through `run`, which interrupts `culprit`. Gives the others' error."""
     try:
-        save()
+        run(lambda: st.save(rows(rank, 3, 2), path, overwrite=True))
         outcome = None
     except st.StateTreeError as error:
         outcome = str(error)
@@ -319,92 +339,74 @@ def ends_on_all_and_the_next_save_is_whole(rank, culprit, path, save, where):
     assert not [x.name for x in threading.enumerate() if "statetree" in x.name], where()
     outcomes = [None] * 3
     dist.all_gather_object(outcomes, outcome)
-    assert len({x for at, x in enumerate(outcomes) if at != culprit}) == 1, (where(), outcomes)
+    del outcomes[culprit]
+    assert outcomes[0] == outcomes[1], (where(), outcomes)
     found = st.load(path)
-    assert found["step"] in ((1, 2) if any(outcomes) else (2,)), where()
+    assert found["step"] in ((1, 2) if outcomes[0] else (2,)), where()
     assert (found["w"][::4] - found["step"]).tolist() == [0, 1, 2], where()
     st.save(rows(rank, 3, 1), path, overwrite=True)
     st.verify(path)
     assert st.load(path)["w"][::4].tolist() == [1, 2, 3], where()
+    return outcomes[0]
 
 
 @three_ranks
 def test_a_real_sigint_to_a_rank_that_waits_or_writes_ends_the_save_on_all(rank, folder):
-    def hold_and_signal():
-        os.kill(pids[culprit], signal.SIGINT)
-        while not (folder / f"{culprit}{busy}").exists():
-            time.sleep(0.01)
+    def run(culprit, busy, save):
+        def hold_and_signal():
+            os.kill(pids[culprit], signal.SIGINT)
+            while not heard.exists():
+                time.sleep(0.01)
 
-    def on_sigint(*_):
-        (folder / f"{culprit}{busy}").touch()
-        raise KeyboardInterrupt
+        def on_sigint(*_):
+            heard.touch()
+            raise KeyboardInterrupt
 
-    def save():
-        with (
-            before(LocalFolder, "sync", hold_and_signal, rank == busy),
-            suppress(KeyboardInterrupt),
-        ):
-            st.save(rows(rank, 3, 2), folder / "ckpt", overwrite=True)
-            raise AssertionError("the save went on")
+        heard = folder / f"heard-{culprit}-{busy}"
+        signal.signal(signal.SIGINT, on_sigint)
+        with before(LocalFolder, "sync", hold_and_signal, rank == busy):
+            with pytest.raises(KeyboardInterrupt):
+                save()
 
-    pids, previous = [None] * 3, signal.signal(signal.SIGINT, on_sigint)
+    pids, previous = [None] * 3, signal.getsignal(signal.SIGINT)
     dist.all_gather_object(pids, os.getpid())
-    st.save(rows(rank, 3, 1), folder / "ckpt")
-    for culprit, busy in [(0, 2), (1, 2), (1, 1), (1, 0)]:  # noqa: B007
-        ends_on_all_and_the_next_save_is_whole(
-            rank, culprit, folder / "ckpt", save, lambda: culprit
-        )  # noqa: B023
+    st.save(rows(rank, 3, 1), path := folder / "ckpt")
+    for culprit, busy in [(0, 2), (1, 2), (1, 1), (1, 0)]:
+        error = interrupt_a_save(
+            rank, culprit, path, partial(run, culprit, busy), (culprit, busy).__repr__
+        )
+        assert error == f"On rank {culprit}: save was stopped by KeyboardInterrupt()."
     signal.signal(signal.SIGINT, previous)
 
 
+class OnceMet(AtLine):
+    """Counts no line before the ranks have met: to the others, this one would not have called."""
+
+    has_met = False
+
+    def _trace(self, frame, event, value):
+        if event == "return" and frame.f_code is Call._wait.__code__:
+            self.has_met |= not (value and value.moved_to)
+        return super()._trace(frame, event, value) if self.has_met else self._trace
+
+
 def interrupt_at_lines(rank, folder, count):
-    """At `count` lines of a save, from the moment at which all ranks have entered it."""
-    path = folder / "ckpt"
+    """At `count` lines of the ranks' talk, and as many of a whole save."""
 
-    def run(tracer):
-        def save():
-            st.save(rows(rank, 3, 2), path, overwrite=True)
+    def run(culprit, tracer):
+        where = lambda: f"rank {culprit}, {tracer.where}"  # noqa: E731
+        return interrupt_a_save(rank, culprit, folder / "ckpt", tracer.call, where)
 
-        ends_on_all_and_the_next_save_is_whole(
-            rank, culprit, path, lambda: tracer.call(save), lambda: (culprit, tracer.where)
-        )
-
-    st.save(rows(rank, 3, 1), path)
+    st.save(rows(rank, 3, 1), folder / "ckpt")
     for culprit in (0, 1):
-        run(tracer := OnceEntered())
-        files = [file for file, _ in tracer.lines]
-        ours = [
-            at
-            for at in tracer.first_and_last_visits()
-            if "statetree" in files[at] or "/bridges/" in files[at]
-        ]
-        talk = [at for at in ours if "/ranks/" in files[at] or "process.py" in files[at]]
-        chosen = [
-            sorted(
-                {
-                    x
-                    for some in (ours, talk)
-                    for x in random.Random(0).sample(some, min(count, len(some)))
-                }
-            )
-        ]
+        run(culprit, tracer := OnceMet())
+        lines = tracer.first_and_last_visits()
+        talk = [at for at in lines if re.search("/ranks/|process.py", tracer.lines[at][0])]
+        chosen = [[random.Random(0).sample(x, min(count, len(x))) for x in (lines, talk)]]
         dist.broadcast_object_list(chosen, culprit)
-        for at in chosen[0]:
-            run(OnceEntered(at if rank == culprit else None))
-
-
-class OnceEntered(AtLine):
-    """Counts no line before the ranks have met: to the others, that rank would not have called."""
-
-    met = False
-
-    def _trace(self, frame, event, arg):
-        self.met |= (
-            event == "return"
-            and frame.f_code is Call._wait.__code__
-            and not getattr(arg, "moved_to", "")
-        )
-        return super()._trace(frame, event, arg) if self.met else self._trace
+        chosen = sorted({*chosen[0][0], *chosen[0][1]})
+        errors = [run(culprit, OnceMet(at if rank == culprit else None)) for at in chosen]
+        assert any(errors)
 
 
 @three_ranks
@@ -414,4 +416,4 @@ def test_ctrl_c_at_some_lines_on_one_rank(rank, folder):
 
 @pytest.mark.soak
 def test_ctrl_c_at_hundreds_of_lines_on_one_rank(tmp_path):
-    on_ranks(3, interrupt_at_lines, tmp_path, 500, timeout=3000)
+    on_ranks(3, interrupt_at_lines, tmp_path, 600, timeout=3000)

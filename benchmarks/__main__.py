@@ -12,6 +12,7 @@ from . import (
     incremental,
     inspection,
     layouts,
+    planner,
     report,
     reshard,
     round_trip,
@@ -43,6 +44,7 @@ BENCHMARKS: dict[str, Callable[[str, int], str]] = {
     "convert": convert.run,
     "layouts": layouts.small_leaves,
     "sizes": layouts.sizes,
+    "planner": planner.run,
     "scale": scale.run,
 }
 

@@ -1,206 +1,224 @@
-"""The real planner on the shapes of a 70-billion-parameter Llama with Adam, at thousands of ranks.
+"""The coordination of a save among thousands of ranks, through a real TCPStore, at 1 ms a request.
 
-No data is moved. Sixteen ranks describe their trees, and their messages stand for the others'.
-Time and memory are the larger of the first and the last rank's.
+The ranks repeat the rounds and messages of a real save of a small tree, and do no other work.
+Rank 0 and the last rank are processes that run a whole `Call`. The rest are light: each has its
+own connections and runs the real `Exchange`, but many take turns on one thread, with no heartbeat.
+All share this machine with the store, so the time includes work that a cluster does side by side.
 """
 
-import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from math import prod
-from typing import Any
+import os
+import resource
+import statistics
+import time
+from collections import defaultdict, deque
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import statetree as st
-from statetree.arrays.jobs import MEMORY
-from statetree.format import manifest
-from statetree.ranks.world import World
-from statetree.saving import plan
-from statetree.sharding.box import ceil_div
-from statetree.sharding.shardings import Sharding
-from statetree.storage.writer import plan_files
+from statetree.bridges.pytorch.process import TorchStore
+from statetree.ranks import failures
+from statetree.ranks.call import Call
+from statetree.ranks.exchange import Exchange, Message
+from statetree.ranks.world import TIMEOUT, World
 from statetree.tree.values import Doc, dumps
-from tests.ranks import on_ranks
+from tests.ranks import free_port, on_ranks
+from tests.saving.simulated import on_threads
+from tests.stores import Client, connect, serve
 
-from . import measure, report
-from .states import Shapes
+from . import report
 
-WIDTH, HIDDEN, KEYS, WORDS, LAYERS = 8192, 28672, 1024, 128_256, 80
-SAMPLED = 16
+DELAY = 0.001
+SIZES = (64, 512, 4096)
+LIGHT = 2  # processes that hold the light ranks
+TARGET = 2.0
 
-Shardings = dict[str, Sharding]
+
+class Round(NamedTuple):
+    message: Doc
+    result: Doc
 
 
-def units() -> list[Shapes]:
-    """The model's parameters, grouped as FSDP wraps them."""
-    layer = {
-        **{f"attention.w{x}": (KEYS if x in "kv" else WIDTH, WIDTH) for x in "qkvo"},
-        **{"mlp.w1": (HIDDEN, WIDTH), "mlp.w2": (WIDTH, HIDDEN), "mlp.w3": (HIDDEN, WIDTH)},
-        **{"attention_norm": (WIDTH,), "mlp_norm": (WIDTH,)},
+class Span(NamedTuple):
+    began: float
+    ended: float
+    processor: float
+
+
+def record(folder: str) -> dict[str, list[Round]]:
+    """The rounds of a first and of a repeated save on two ranks."""
+    messages: dict[int, list[Doc]] = defaultdict(list)
+    results: dict[int, list[Doc]] = defaultdict(list)
+
+    def gather(call: Call, message: Any = (), real: Any = Call.gather) -> Any:
+        messages[call.world.rank].append(list(message))
+        return real(call, message)
+
+    def broadcast(call: Call, value: Doc = None, real: Any = Call.broadcast) -> Doc:
+        results[call.world.rank].append(result := real(call, value))
+        return result
+
+    def save(rank: int) -> None:
+        tree = {"w": st.Shard(np.ones(8), (16,), (8 * rank,)), "bias": np.ones(4), "step": 1}
+        st.save(tree, f"{folder}/ckpt", overwrite=True)
+
+    found = {}
+    with mock.patch.multiple(Call, gather=gather, broadcast=broadcast):
+        for name in ("first", "repeated"):
+            on_threads(2, save)
+            found[name] = list(map(Round, messages.pop(1), results.pop(1)))
+    return found
+
+
+class Distant(TorchStore):
+    """Each request takes `DELAY` longer. A wait is two requests."""
+
+    requests = 0
+
+    @property
+    def _store(self) -> Any:
+        self.delay(1)
+        return super()._store
+
+    def wait(self, key: str) -> bytes:
+        self.delay(1)
+        value = super().wait(key)
+        self.delay(1)
+        return value
+
+    def delay(self, requests: int) -> None:
+        self.requests += requests
+        time.sleep(requests * DELAY)
+
+
+def whole_rank(world: World, rounds: list[Round], fails: bool) -> list[str]:
+    """Each of these two gives the errors that its ranks got."""
+    try:
+        with Call(world, "save", TIMEOUT) as call:
+            for each in rounds:
+                if fails and each is rounds[-1] and not world.is_coordinator:
+                    raise OSError("the disk is full")
+                heard = call.gather(each.message)
+                if heard is not None and len(heard) != len(world.ranks):
+                    raise AssertionError("a message is missing")
+                call.broadcast(each.result)
+    except OSError as error:
+        return [str(error)]
+    return []
+
+
+def light_ranks(worlds: list[World], rounds: list[Round]) -> list[str]:
+    """Their delays would overlap, so each is slept once for all of them."""
+    exchanges = list(map(Exchange, worlds))
+
+    def enter(exchange: Exchange) -> None:
+        exchange.send(Message(["save", f"machine-{exchange.world.rank // 8}", os.getpid()]))
+
+    def result_of(exchange: Exchange) -> Any:
+        return exchange.result_from(exchange.store.wait(exchange.awaited))
+
+    time.sleep(5 * DELAY)
+    for exchange in exchanges:
+        exchange.join()
+        enter(exchange)
+    time.sleep(4 * DELAY * exchanges[0].is_early)
+    waiting = deque(exchanges)
+    while waiting:
+        result = result_of(exchange := waiting.popleft())
+        exchange.go_on(result)
+        if result.moved_to:
+            enter(exchange)
+            waiting.append(exchange)
+    errors = []
+    for each in rounds:
+        time.sleep(3 * DELAY)
+        for exchange in exchanges:
+            exchange.send(Message(each.message))
+        results = list(map(result_of, exchanges))
+        time.sleep(DELAY)
+        for exchange, result in zip(exchanges, results, strict=True):
+            if result.failure:
+                errors.append(str(failures.from_json(result.failure)))
+            elif result.value != each.result:
+                raise AssertionError(f"expected {dumps(each.result)!r}, got {result}")
+            else:
+                exchange.go_on(result)
+    time.sleep(DELAY)
+    for exchange in exchanges:
+        exchange.delete_own_keys()
+        exchange.leave()
+    return errors
+
+
+def play(process: int, port: int, size: int, saves: list[tuple[list[Round], bool]]) -> Any:
+    """Process 0 is the store, 1 is rank 0, 2 is the last rank, and the rest hold light ranks."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < 2 * size + 100:
+        raise OSError(f"The store needs {2 * size + 100} open files, and `ulimit -Hn` is {most}.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * size + 100, most))
+    # Kept on the function, since the store must outlast the others' last request.
+    play.server = process == 0 and serve(port)  # type: ignore[attr-defined]
+    shared, ranks = connect(port), tuple(range(size))
+    mine = [(), ranks[:1], ranks[-1:], *(ranks[1 + i : -1 : LIGHT] for i in range(LIGHT))][process]
+    clients = [Client(shared, rank, ranks, Distant if process < 3 else TorchStore) for rank in mine]
+    worlds: list[Any] = [client.world for client in clients]
+
+    def meet(name: str) -> None:
+        if shared.add(f"{name}/count", 1) == 3 + LIGHT:
+            shared.set(name, "all")
+        shared.get(name)
+
+    def act(rounds: list[Round], fails: bool) -> list[str]:
+        if process < 3:
+            return whole_rank(worlds[0], rounds, fails) if worlds else []
+        return light_ranks(worlds, rounds)
+
+    found = []
+    for number, save in enumerate(saves):
+        meet(f"start/{number}")
+        requests = worlds[0].store.requests if process == 1 else 0
+        began, processor = time.monotonic(), time.process_time()
+        errors = act(*save)
+        ended = time.monotonic()
+        meet(f"end/{number}")
+        requests = worlds[0].store.requests - requests if process == 1 else 0
+        found.append((Span(began, ended, time.process_time() - processor), requests, errors))
+    return found
+
+
+def measure(size: int, recorded: dict[str, list[Round]], repeats: int) -> dict[str, list[float]]:
+    """By case: seconds; the processor seconds of the store, rank 0 and the rest; its requests."""
+    cases = {
+        "A job's first save, which connects": [(recorded["first"], False)],
+        "A repeated save": [(recorded["repeated"], False)] * repeats,
+        "One rank fails, and all are told": [(recorded["repeated"], True)] * repeats,
     }
-    root = {"embedding": (WORDS, WIDTH), "norm": (WIDTH,), "output": (WORDS, WIDTH)}
-    return [root, *({f"layers.{i}.{k}": v for k, v in layer.items()} for i in range(LAYERS))]
-
-
-SHAPES: Shapes = {name: shape for unit in units() for name, shape in unit.items()}
-
-
-def fsdp2(ranks: int) -> Shardings:
-    return dict.fromkeys(SHAPES, st.NamedSharding(st.Mesh({"dp": ranks}), st.P("dp")))
-
-
-def fsdp2_over_tp(ranks: int) -> Shardings:
-    mesh = st.Mesh({"dp": ranks // 8, "tp": 8})
-
-    def partition(name: str) -> st.P:
-        if name.endswith("norm"):
-            return st.P("dp")
-        return st.P("dp", "tp") if name.endswith(("wo", "w2")) else st.P(("tp", "dp"))
-
-    return {name: st.NamedSharding(mesh, partition(name)) for name in SHAPES}
-
-
-def fsdp1(ranks: int) -> Shardings:
-    mesh, found = st.Mesh({"dp": ranks}), {}
-    for unit in units():
-        start, length = 0, ceil_div(sum(map(prod, unit.values())), ranks)
-        for name, shape in unit.items():
-            found[name] = st.FlatSharding(mesh, length, start)
-            start += prod(shape)
-    return dict(found)
-
-
-def tree(shardings: Shardings, rank: int) -> Any:
-    def shard(name: str) -> st.Shard:
-        shape, sharding = SHAPES[name], shardings[name]
-        (box,) = sharding.regions(shape, rank)
-        data = np.broadcast_to(np.zeros((), "float32"), box.shape)
-        return st.Shard(
-            data, shape, box.offset[0] if sharding.flat else box.offset, sharding=sharding
-        )
-
-    state = {
-        name: {"step": np.ones((), "float32"), "exp_avg": shard(name), "exp_avg_sq": shard(name)}
-        for name in SHAPES
-    }
-    groups = [{"lr": 3e-4, "params": list(SHAPES)}]
+    saves = sum(cases.values(), [])
+    by_process = on_ranks(3 + LIGHT, play, free_port(), size, saves, group=False, timeout=900)
+    figures = []
+    for (_, fails), outcomes in zip(saves, zip(*by_process, strict=True), strict=True):
+        spans, requests, errors = zip(*outcomes, strict=True)
+        if sum(errors, []) != [f"On rank {size - 1}: the disk is full"] * size * fails:
+            raise AssertionError(f"the ranks got {set(sum(errors, []))}")
+        seconds = max(x.ended for x in spans) - min(x.began for x in spans)
+        store, first, *rest = (x.processor for x in spans)
+        figures.append([seconds, store, first, sum(rest), requests[1]])
+    rows = iter(figures)
     return {
-        "model": st.ModelState({name: shard(name) for name in SHAPES}),
-        "optim": st.OptimizerState({"state": state, "param_groups": groups}),
+        name: list(map(statistics.median, zip(*(next(rows) for _ in some), strict=True)))
+        for name, some in cases.items()
     }
-
-
-class _Waiting(Exception):
-    """A rank has spoken in a round that rank 0 has not answered yet."""
-
-
-@dataclass
-class _Transcript:
-    """For each round so far: the parts of the sampled ranks' messages, and the answer."""
-
-    said: list[list[list[bytes]]] = field(default_factory=list)
-    answers: list[bytes] = field(default_factory=list)
-
-
-@dataclass
-class _Replay:
-    """Stands in for a collective call: what the other ranks say comes from the transcript."""
-
-    world: World
-    transcript: _Transcript
-    round: int = -1
-
-    def gather(self, message: Sequence[Doc] = ()) -> list[list[Doc]] | None:
-        self.round += 1
-        said, ranks, parts = self.transcript.said, self.world.ranks, list(map(dumps, message))
-        if self.round == len(said):
-            raise _Waiting(parts)
-        if not self.world.is_coordinator:
-            return None
-        sampled = said[self.round]
-        parsed = {part: json.loads(part) for part in set(sum(sampled, []))}
-        return [[parsed[p] for p in sampled[r * SAMPLED // len(ranks)]] for r in ranks]
-
-    def broadcast(self, answer: Doc = None) -> Doc:
-        if not self.world.is_coordinator:
-            return json.loads(self.transcript.answers[self.round])
-        self.transcript.answers[self.round : self.round + 1] = [dumps(answer)]
-        return answer
-
-    def all_reduce(self, message: Sequence[Doc], decide: Callable[[Any], Doc]) -> Doc:
-        messages = self.gather(message)
-        return self.broadcast(messages and decide(messages))
-
-
-def simulate(_: int, scheme: Callable[[int], Shardings], count: int) -> list[Any]:
-    shardings, ranks, transcript = scheme(count), tuple(range(count)), _Transcript()
-    sampled = np.linspace(0, count - 1, SAMPLED, dtype=int).tolist()
-    trees = {rank: tree(shardings, rank) for rank in sampled}
-
-    def act(rank: int) -> Any:
-        plan._last.clear()  # a first save
-        call: Any = _Replay(World(rank, ranks), transcript)
-        mine = plan.describe_on_all_ranks(call, trees[rank], MEMORY)
-        return plan.plan_save(call, mine, "auto", MEMORY, "check")
-
-    def files(rank: int) -> int:
-        writes = plan.list_writes(draft.arrays, defaultdict(int), rank)
-        share = plan_files(writes, draft.arrays, draft.layout, World(rank, ranks), MEMORY)
-        return len(share.files) + len(share.groups) + bool(share.index)
-
-    def next_message(rank: int) -> list[bytes] | None:
-        try:
-            act(rank)
-        except _Waiting as waiting:
-            return list(waiting.args[0])
-        return None
-
-    while (first := next_message(0)) is not None:
-        transcript.said.append([first, *(next_message(rank) or [] for rank in sampled[1:])])
-    first_rank = measure.sample(lambda: manifest.encode(act(0).manifest))
-    last_rank, draft = measure.sample(lambda: act(count - 1)), act(0).manifest
-    loads = _loads(draft.arrays, count)
-    heard = sum(len(b"".join(parts)) for round in transcript.said for parts in round)
-    return [
-        max(first_rank.seconds, last_rank.seconds),
-        max(first_rank.memory, last_rank.memory) / 1e6,
-        max(heard * count / SAMPLED, sum(map(len, transcript.answers))) / 1e6,
-        len(manifest.encode(draft)) / 1e6,
-        max(files(r) for r in (0, int(loads.argmax()))),
-        float(loads.max() / loads.mean()),
-    ]
-
-
-def _loads(entries: list[Any], count: int) -> Any:
-    """The bytes that each rank writes. Arrays that are alike are planned once."""
-    stored = [entry for entry in entries if entry.key is not None]
-    alike = Counter((id(entry.form), entry.first) for entry in stored)
-    distinct = list({(id(entry.form), entry.first): entry for entry in stored}.values())
-    loads = np.array(
-        [
-            sum(
-                write.object.nbytes * alike[id(write.entry.form), write.entry.first]
-                for write in plan.list_writes(distinct, defaultdict(int), rank)
-            )
-            for rank in range(count)
-        ]
-    )
-    if loads.sum() != 12 * sum(map(prod, SHAPES.values())):
-        raise AssertionError("the plan does not write every byte once")
-    return loads
 
 
 def run(folder: str, repeats: int) -> str:
-    limits = {"Seconds": 2, "MB of memory": 500, "MB received": 5, "Manifest, MB": 5}
-    limits |= {"Files a rank": 16, "Busiest over mean": 1.2}
-    rows, targets = [], []
-    for name, scheme in {"FSDP2": fsdp2, "FSDP2 over TP 8": fsdp2_over_tp, "FSDP1": fsdp1}.items():
-        for count in (64, 512, 4096):
-            found = on_ranks(1, simulate, scheme, count, timeout=3600)[0]
-            rows.append([name, f"{count:,}", *(f"{figure:.3g}" for figure in found)])
-        targets += [
-            (f"{name}: {what}", x <= limits[what]) for what, x in zip(limits, found, strict=True)
-        ]
-    return report.table(["", "Ranks", *limits], rows) + report.missed_targets(targets)
+    recorded, rows = record(folder), []
+    for size in SIZES:
+        found = measure(size, recorded, repeats)
+        for name, (*seconds, requests) in found.items():
+            rows.append([name, f"{size:,}", *(f"{x:.2f} s" for x in seconds), f"{requests:.0f}"])
+    head = ["", "Ranks", "Time", "Processor: store", "Rank 0", "Other ranks", "Rank 0's requests"]
+    target = f"a save among {SIZES[-1]:,} ranks in under {TARGET:g} s"
+    return report.table(head, rows) + report.missed_targets(
+        [(target, found["A repeated save"][0] < TARGET)]
+    )

@@ -23,8 +23,8 @@ REQUESTS = [
 ]
 
 
-def serve(**options):
-    return dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False, **options)
+def serve(port=0, **options):
+    return dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, **options)
 
 
 def connect(port):

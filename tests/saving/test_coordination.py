@@ -329,7 +329,7 @@ def test_a_large_job_asks_at_most_twice_a_second_and_still_agrees(steps_a_second
 
 
 def interrupt_a_save(rank, culprit, path, run, where):
-    """Save step 2 over step 1 through `run`, which interrupts `culprit`. Gives the others' error."""
+    """Save step 2 over step 1 through `run`, which interrupts `culprit`; give the error."""
     try:
         run(lambda: st.save(rows(rank, 3, 2), path, overwrite=True))
         outcome = None

@@ -77,11 +77,12 @@ class Mesh:
                 int(grid.take(1, axis).flat[0]) - first if n > 1 else 0
                 for axis, n in enumerate(grid.shape)
             ]
-            self._json = {"axes": list(self._axis_names), "shape": list(grid.shape)}
+            doc: dict[str, Any] = {"axes": list(self._axis_names), "shape": list(grid.shape)}
             if (_spaced(grid.shape, first, strides) == grid).all():
-                self._json |= {"first": first, "strides": strides}
+                doc |= {"first": first, "strides": strides}
             else:
-                self._json["ranks"] = grid.ravel().tolist()
+                doc["ranks"] = grid.ravel().tolist()
+            self._json = doc  # only once it is whole, since another thread may ask for it
         return self._json
 
     @staticmethod

@@ -40,6 +40,7 @@ from .borrow import Borrowed, settle
 from .match_arrays import Fills, match_array, new_array
 from .match_live import match_live
 from .match_objects import NOT_REGISTERED, lend_classes, members_fit, replace_object, unpickled
+from .match_parts import may_be_parts, split_like
 from .match_ranks import (
     FIRST_DP_KEY,
     dp_part,
@@ -150,6 +151,8 @@ class Matcher:
                 return Keep(target)
         if isinstance(target, Spec) or is_array(target):
             return match_array(self, target, source, path)
+        if may_be_parts(target, source):
+            source = split_like(self, target, source, path)
         live = self.open_live(target)
         if live is not None or isinstance(target, ModelState):
             self.suppliers.stack.append(target)

@@ -137,7 +137,7 @@ class _Merger:
                 variants = grouped(variants)
                 if len(variants) > 1:
                     return self.by_rank(variants, place, place.policy)
-            elif len({len(items(doc) or ()) for doc in docs}) > 1:
+            elif len({len(items(doc) or ()) for doc in docs}) > 1 and not all(map(_is_parts, docs)):
                 return self.differing(variants, place, "its length")
         below: dict[int, list[Variant]] = {}
         for _, children in branches(variants):
@@ -271,6 +271,11 @@ class _Merger:
 
 def _distinct(variants: list[Variant]) -> list[Doc]:
     return list({id(variant.doc): variant.doc for variant in variants}.values())
+
+
+def _is_parts(doc: Doc) -> bool:
+    """Whether a list holds models or optimizers, of which ranks may have different numbers."""
+    return all(tag(item) in _UNITED for item in items(doc) or ())
 
 
 def _is_small(doc: Doc) -> bool:

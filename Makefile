@@ -28,7 +28,7 @@ else
 CREATE = $(call conda_create,$(VENV),$(PINS))
 endif
 
-.PHONY: test test-integrations test-versions test-install soak lint demo bench docs
+.PHONY: test test-integrations test-torchtitan test-versions test-install soak lint demo bench docs
 
 $(VENV)/.installed: pyproject.toml $(PINS)
 	test -x $(BIN)/python || $(CREATE)
@@ -44,6 +44,19 @@ test: $(VENV)/.installed
 
 test-integrations: $(VENV)/.installed
 	$(BIN)/pytest -m integration $(ARGS)
+
+# torchtitan needs a newer torch than the suite's, and an older huggingface_hub.
+TITAN := .venv-torchtitan
+$(TITAN)/.installed: pyproject.toml constraints-torchtitan.txt
+	test -x $(TITAN)/bin/python || $(or $(CONDA),$(error This needs micromamba, mamba or conda)) \
+		create --yes --quiet --prefix $(abspath $(TITAN)) --override-channels --channel conda-forge \
+		python=3.13 pip "pytorch=$(call pin,torch,constraints-torchtitan.txt)=cpu_*"
+	$(TITAN)/bin/pip install --quiet -c constraints-torchtitan.txt -e ".[torchtitan]" \
+		cloudpickle hypothesis pytest pytest-timeout
+	touch $@
+
+test-torchtitan: $(TITAN)/.installed
+	$(TITAN)/bin/pytest -m "" tests/bridges/trainers/test_torchtitan.py $(ARGS)
 
 # A failure on one version does not keep the others from running.
 test-versions:

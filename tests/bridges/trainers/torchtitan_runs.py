@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed import pipelining
+from torch.distributed import fsdp, pipelining
 
 TOKENS = 16  # in a microbatch, which is one document
 
@@ -39,7 +39,7 @@ def _fit_schedule(schedule):
 
 
 def fit_to_cpu():
-    """torchtitan expects a GPU, and a newer torch than the tests have. No checkpoint code changes."""
+    """torchtitan expects a GPU and torch 2.15. No checkpoint code changes."""
     from torchtitan.tools import utils
 
     if utils.device_type == "cpu":
@@ -60,6 +60,18 @@ def fit_to_cpu():
         vars(pipelining).setdefault(name, None)
     _fit_schedule(pipelining.Schedule1F1B)
     _fit_schedule(pipelining.ScheduleInterleaved1F1B)
+    divide = fsdp.FSDPModule.set_gradient_divide_factor
+
+    def divide_apart(self, factor):  # gloo cannot scale while it sums
+        divide(self, factor)
+        self.set_force_sum_reduction_for_comms(True)
+
+    fsdp.FSDPModule.set_gradient_divide_factor = divide_apart
+    policy = fsdp.MixedPrecisionPolicy
+    if not hasattr(policy, "param_dtype_override_fn"):
+        from torchtitan.distributed import fsdp as theirs
+
+        theirs.MixedPrecisionPolicy = lambda param_dtype_override_fn, **rest: policy(**rest)
     from torchtitan.models.common.attention import attention
 
     attention.VarlenInnerAttention.forward = _attention
@@ -128,6 +140,9 @@ def configure(root, checkpointer, seed=0, **parallelism):
 def train(config, until):
     """Resume if there is a checkpoint, and train. Gives the loss of each step, by its number."""
     os.environ.update(LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()  # it would hand out the meshes of this process's last trainer
     trainer, losses = config.build(), {}
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.update({step: loss})
     trainer.should_continue_training = lambda: trainer.engine.num_completed_steps < until

@@ -1,6 +1,6 @@
 """The bridge protocol: a live object taken apart into a typed node, and the way to put it back."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ class Live:
         return saved
 
     def misfit(self, saved: Mapping[Any, Any]) -> str | None:
-        """Why an object whose state is replaced whole cannot take `saved`, if it cannot."""
+        """Why a model, or an object whose state is replaced whole, cannot take `saved`."""
         return None
 
     def allocator(self, matcher: "Matcher", saved: ObjectState, path: Path) -> "Allocate | None":
@@ -40,6 +40,9 @@ class Live:
 
     def after_restore(self) -> None:
         """Called once the whole tree is restored, whether this object took any state or not."""
+
+    def exchange(self) -> None:
+        """Called last, once no rank can fail any more: the place for a collective."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,23 @@ class Upgrades:
     computed: set[str] = field(default_factory=set)  # the model's other names that get a value
 
 
+@dataclass(frozen=True)
+class Conversion:
+    """A source's `entries` under a model's own names, and the saved names that only changed."""
+
+    entries: dict[Hashable, Any]
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
 class LiveModel(Live):
     state: ModelState
+
+    def convert(self, saved: Mapping[Hashable, Any], skipped: Collection[Hashable]) -> Conversion:
+        """`saved` in the model's layout, if the model's library stores it in another.
+
+        This reads nothing. The `skipped` entries stay as they are.
+        """
+        return Conversion(dict(saved))
 
     def prepare(self, names: Sequence[str], computed: Collection[str] = ()) -> None:
         """Called before the entries `names` are filled: the moment to give meta tensors memory.

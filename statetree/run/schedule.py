@@ -17,15 +17,26 @@ from ..ranks.world import World
 Decision = Literal["skip", "save", "stop"]
 Handler = Callable[[int, FrameType | None], object] | int
 
+_REQUESTS_A_STEP = 512  # of all ranks together; a larger job may decide several steps at once,
+_SECONDS_AHEAD = 0.5  # as many as take this long
+
 
 class Schedule:
-    """The first rank to reach a step decides for all, so no rank waits for another."""
+    """The first rank to reach a step decides for all, so no rank waits for another.
+
+    One key holds the newest decision, such as `12 save`, so a step costs a rank one request at
+    most. `12 skip` says that up to the twelfth call, only `every` makes a save due. A rank that is
+    behind needs no older decision, since no rank gets past a save without the others. A rank that
+    is signalled appends `!`.
+    """
 
     def __init__(self, every: int | None, seconds: float | None, signals: Sequence[int]) -> None:
         self._every, self._seconds, self._signals = every, seconds, signals
         self._signalled = False
         self._last = time.monotonic()
         self._world, self._id, self._calls = World(0, (0,)), "", 0
+        self._newest = b""  # what this rank last found in the store
+        self._last_call = self._last
         self._handlers: dict[int, tuple[Handler, Handler]] = {}
         if signals and threading.current_thread() is not threading.main_thread():
             raise ValueError("A Run with signals= must be made on the main thread.")
@@ -44,37 +55,49 @@ class Schedule:
     def connect(self, world: World, id: str) -> None:
         """From now on, decide together with the ranks that were given the same `id`."""
         if self._seconds or self._signals:  # step numbers alone are the same on all ranks
-            self._world, self._id, self._calls = world, id, 0
+            self._world, self._id, self._calls, self._newest = world, id, 0, b""
         if self._signalled:
             self.on_signal()
 
     def on_signal(self) -> None:
         self._signalled = True
-        if self.uses_store and self._world.store:
+        if self.uses_store and (store := self._world.store):
             with suppress(ConnectionError):  # the next decision reports it
-                self._world.store.put(f"{self._id}/signalled", b"1")
+                # Each change of the key makes the ranks that are deciding try again.
+                if not (store.peek(self._id) or b"").endswith(b"!"):
+                    store.append(self._id, b"!")
 
     def decide(self, step: int) -> Decision:
         due = self._every is None and self._seconds is None
         due |= self._every is not None and step % self._every == 0
-        due |= self._seconds is not None and time.monotonic() - self._last >= self._seconds
-        mine: Decision = "stop" if self._signalled else "save" if due else "skip"
+        late = self._seconds is not None and time.monotonic() - self._last >= self._seconds
+        decision: Decision = "stop" if self._signalled else "save" if late else "skip"
         try:
-            return self._first_decision(mine) if self.uses_store else mine
+            decision = self._first_decision(decision) if self.uses_store else decision
         except ConnectionError as lost:
             raise failures.lost_contact("Run.save", lost) from None
+        return "save" if due and decision == "skip" else decision
 
     def _first_decision(self, mine: Decision) -> Decision:
-        store, key = self._world.store, f"{self._id}/{self._calls}"
+        store = self._world.store
         assert store is not None
         self._calls += 1
-        if self._signals and store.peek(f"{self._id}/signalled"):
-            mine = "stop"
-        decision = store.set_if_absent(key, mine.encode()).decode()
-        if store.add(f"{key}/read", 1) == len(self._world.ranks):
-            store.delete(key)
-            store.delete(f"{key}/read")
-        return cast(Decision, decision)
+        ahead = self._calls_ahead()
+        while True:
+            number, _, decision = self._newest.rstrip(b"!").decode().partition(" ")
+            if int(number or 0) >= self._calls:
+                return cast(Decision, decision) if int(number) == self._calls else "skip"
+            if mine == "stop" or self._newest.endswith(b"!"):
+                proposal = f"{self._calls} stop!"
+            else:
+                proposal = f"{self._calls + (ahead if mine == 'skip' else 0)} {mine}"
+            self._newest = store.compare_set(self._id, self._newest, proposal.encode())
+
+    def _calls_ahead(self) -> int:
+        """How many more calls a skip may cover. Few, since a signal waits until they are over."""
+        before, self._last_call = self._last_call, time.monotonic()
+        most = (len(self._world.ranks) - 1) // _REQUESTS_A_STEP
+        return min(most, int(_SECONDS_AHEAD / max(self._last_call - before, 1e-6)))
 
     def saved(self) -> None:
         self._last = time.monotonic()

@@ -129,3 +129,15 @@ def test_a_method_that_has_moved_is_an_error_before_training(root):
             ours().build(model_parts=[])
 
     launch(1, run)
+
+
+@pytest.mark.integration
+def test_steps_in_a_bucket_are_found_and_removed(root, s3_url):
+    def run(_, ours):
+        options = {"folder": s3_url, "interval": 1, "keep_latest_k": 2}
+        truth = train(configure(root, None), until=4)
+        losses = train(configure(root, ours(**options, async_mode="async")), until=3)
+        assert losses | train(configure(root, ours(**options), seed=1), until=4) == truth
+
+    launch(1, run)
+    assert st.Run(s3_url).steps() == [3, 4]

@@ -36,7 +36,9 @@ def split_like(matcher: "Matcher", target: Any, source: Any, path: Path) -> Any:
     saved = source if type(source) in LISTS else [source]
     if not (targets and saved and all(map(is_keyed, saved))):
         return source
-    mine = [live.state if (live := matcher.open_live(part)) else part for part in targets]
+    mine: list[Any] = [
+        live.state if (live := matcher.open_live(part)) else part for part in targets
+    ]
     is_model = all(type(part) is ModelState for part in mine)
     if is_model and (type(source) not in LISTS or all(type(x) is ModelState for x in saved)):
         wanted, held = ([{name: {name} for name in x} for x in side] for side in (mine, saved))

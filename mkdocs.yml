@@ -7,6 +7,7 @@ nav:
   - bridges.md
   - runs.md
   - incremental.md
+  - clusters.md
   - trainers.md
   - Migrating from DCP and torch.save: other-formats.md
   - Migrating from FSDP1: state-dicts.md

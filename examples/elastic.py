@@ -12,6 +12,7 @@ from its newest checkpoint, and ends at the same loss. On several machines, whic
 
 import argparse
 import os
+import sys
 import time
 
 import torch
@@ -81,6 +82,8 @@ def main() -> None:
             say(f"step {state['step']} loss {loss:.6f}")
             time.sleep(args.pause)
     dist.destroy_process_group()
+    if state["step"] < args.steps:
+        sys.exit(os.EX_TEMPFAIL)  # 75: stopped by a signal, so the scheduler should start it again
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ class Job:
 
     def ends_like_a_run_left_alone(self):
         loss = float(self.expect(rf"^step {self.steps} loss (\S+)\n")[1])
-        assert self.agents[0].wait(120) == 0
+        assert all(agent.wait(120) == 0 for agent in self.agents)
         alone, steps = self.run.with_name("alone"), self.steps
 
         def left_alone(rank):

@@ -8,7 +8,10 @@ nav:
   - runs.md
   - incremental.md
   - clusters.md
+  - storage.md
   - trainers.md
+  - huggingface.md
+  - dcp.md
   - Migrating from DCP and torch.save: other-formats.md
   - Migrating from FSDP1: state-dicts.md
   - notebook.md

@@ -22,9 +22,10 @@ import numpy as np
 
 import statetree as st
 from statetree.arrays import jobs
-from statetree.storage import remote
+from statetree.storage import catalog, remote
 from statetree.storage.folder import locate
 from statetree.storage.local import LocalFolder
+from tests.storage.samples import top_level
 
 # "local locks" are those of a mount that keeps them apart for each machine: all of them succeed.
 STORES = "locks", "no locks", "local locks", "s3"
@@ -64,6 +65,7 @@ def stop_at_requests(pipe):
     for name in ("unlink", "replace", "rmdir"):
         gated(os, name, lambda *paths: paths[-1])
     gated(remote, "wait", lambda _, action: action)
+    gated(catalog, "request", lambda *args: args[-1])
     gated(remote, "put", lambda *args: args[-1])
 
 
@@ -103,7 +105,7 @@ def observer(pipe, where, keep):
         for step in range(step + 1, step + 1 + keep):  # noqa: B020
             run.save(step, state((step, 0, 0)))
     folder = locate(where)
-    keys = [key for name in folder.names() for key in folder.keys(name) or [name]]
+    keys = [key for name in top_level(where) for key in folder.keys(name) or [name]]
     pipe.send(("left", {tuple(key.split("/")[:2]) for key in keys}))
 
 
@@ -237,7 +239,7 @@ def play(store, where, seed):
 
 def import_everything():
     """Once here, instead of in each of the forked processes."""
-    for name in ("tensorstore", "statetree.bridges.formats", "statetree.run.run"):
+    for name in ("tensorstore", "obstore", "statetree.bridges.formats", "statetree.run.run"):
         importlib.import_module(name)
     return st.Run, st.load
 

@@ -133,6 +133,17 @@ def torchsnapshot(state: State) -> Peer:
     return Peer(lambda path: Snapshot.take(path, app), lambda path: Snapshot(path).restore(app))
 
 
+def torch_checkpointing(state: State) -> Peer:
+    """Its synchronous saver, with the resharder that lets it restore at another world size."""
+    from torch_checkpointing import CheckpointManager, ItemSpec
+    from torch_checkpointing.default_resharder import DefaultResharder
+
+    config = CheckpointManager.Config.with_sync_save()
+    config.items = {"state": ItemSpec(resharder=DefaultResharder())}
+    manager, app = config.build(), {"state": state}
+    return Peer(lambda path: manager.save(path, app), lambda path: manager.load(path, into=app))
+
+
 def orbax(state: State) -> Peer:
     """One process, on CPU JAX arrays. It restores into new arrays, which are checked untimed."""
     import jax
@@ -161,5 +172,6 @@ PEERS: dict[str, Callable[[State], Peer]] = {
     "torch.save": torch_save,
     "safetensors": safetensors,
     "TorchSnapshot": torchsnapshot,
+    "torch_checkpointing": torch_checkpointing,
     "Orbax": orbax,
 }

@@ -71,7 +71,8 @@ def trial(
 
 def _contenders(work: str, ranks: int, place: str) -> list[str]:
     left_out = {"Orbax"} if ranks > 1 else set()
-    left_out |= {name for name in ("Orbax", "TorchSnapshot") if not find_spec(name.lower())}
+    optional = "Orbax", "TorchSnapshot", "torch_checkpointing"
+    left_out |= {name for name in optional if not find_spec(name.lower())}
     if work in ("small", "large", "prime"):  # `auto` packs the first; the others have large files
         left_out.add(PACKED)
     if (work, place) == ("large", "s3"):  # it would add six minutes to each round

@@ -19,6 +19,11 @@ _OVERRIDDEN = {
         "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial"
     ),
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_run_epoch": (
+        "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+        "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained "
+        "steps_trained_in_current_epoch"
+    ),
     "_finalize_training": "trial num_train_samples start_time",
     "_get_output_dir": "trial",
     "_save_checkpoint": "model trial",

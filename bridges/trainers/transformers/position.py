@@ -89,6 +89,14 @@ def start_at(saved: Position, step: int, lengths: Lengths, batching: Batching) -
     return Start(epoch, batches, step - done)
 
 
+def before_epoch_end(start: Start, lengths: Lengths, batching: Batching) -> Start:
+    """A start between two epochs, moved to where the first has no batch left but has not ended."""
+    if start.batches or not (start.epoch and batching.has_length):
+        return start
+    batches = lengths.steps_per_epoch * batching.accumulation
+    return start._replace(epoch=start.epoch - 1, batches=batches)
+
+
 def lengths_from(
     start: Start, step: int, lengths: Lengths, batching: Batching, counts_epochs: bool
 ) -> Lengths:

@@ -70,6 +70,8 @@ class _Training:
     batching: Batching | None = None
     start: Start = field(default_factory=Start)
     saving: Future[None] | None = None
+    epoch_rng: dict[str, Any] | None = None  # the random generators as this epoch began
+    own_rng: dict[str, Any] | None = None  # this rank's, while it replays a saved epoch's start
     is_running: bool = False
 
 
@@ -144,15 +146,21 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
         if (resume := training.resume) and not args.ignore_data_skip:
             epoch, step = resume.progress["epoch"], resume.step
             saved = resume.position or position.estimate(epoch, step, lengths, batching)
-            training.start = start = position.start_at(saved, step, lengths, batching)
+            start = position.start_at(saved, step, lengths, batching)
+            is_same = saved.global_batch == rows * accumulation
+            if is_same and args.save_strategy == "steps" and args.eval_strategy == "epoch":
+                start = position.before_epoch_end(start, lengths, batching)  # to evaluate it
+            training.start = start
             lengths = position.lengths_from(start, step, lengths, batching, args.max_steps < 0)
-            if saved.global_batch != rows * accumulation and self.is_world_process_zero():
+            if not is_same and self.is_world_process_zero():
                 output.warn(
                     f"The global batch is now {rows * accumulation}, and was "
                     f"{saved.global_batch or 'another'} in {resume.path}. Epoch {start.epoch} goes "
                     f"on after sample {start.batches * rows}, and training ends at step "
                     f"{lengths.max_steps}."
                 )
+            if batching.has_length and not self.accelerator.use_seedable_sampler:
+                output.warn("With use_seedable_sampler=False, the order of samples may not resume.")
         training.lengths = lengths
         return lengths
 
@@ -207,8 +215,28 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
         if not self._restores_itself:
             super()._load_scaler(checkpoint)
 
+    def _run_epoch(self, model: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        """A sampler may draw from the global generators, as that of `group_by_length` does."""
+        training, generators = self._training, st.RNG().value
+        resume, start, lengths = training.resume, training.start, training.lengths
+        if resume and lengths and start.batches and epoch == start.epoch:
+            if start.batches >= lengths.batches_per_epoch:
+                self._load_rng_state(resume.path)  # the stock loop would, after its first batch
+            elif resume.is_ours and "epoch_rng" in resume.tree:
+                training.own_rng = generators.state_dict()
+                wanted = {"rng": st.PerRank(generators, resize=lambda saved: saved[0])}
+                source = {"rng": resume.tree["epoch_rng"]}
+                st.restore(wanted, source, collective=self._is_collective)
+        if resume and not training.epoch_rng and not start.batches:
+            self._load_rng_state(resume.path)  # now, since the stock loop would be too late for us
+        training.epoch_rng = generators.state_dict()
+        return super()._run_epoch(model, epoch, *args, **kwargs)
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        resume = self._training.resume
+        training = self._training
+        resume, own, training.own_rng = training.resume, training.own_rng, None
+        if own:  # they stay at another world size
+            st.RNG().value.load_state_dict(own)
         if not (resume and resume.is_ours):
             super()._load_rng_state(checkpoint)
         elif "rng" in resume.tree:
@@ -256,6 +284,8 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
                 tree.update(model=self.model)
             else:
                 tree.update(state.live_state(self), rng=st.RNG())
+                if self._training.epoch_rng:
+                    tree["epoch_rng"] = st.PerRank(self._training.epoch_rng)
             asked = replace(
                 Request.of(locate(folder), True, None, "auto", MEMORY, "check"),
                 selection=Selection(None, state.frozen_base(self.model) or None),

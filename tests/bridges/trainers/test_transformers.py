@@ -86,7 +86,7 @@ def test_a_checkpoint_has_named_state_and_no_pickle_and_a_run_reads_it(launch, t
 
     head, log = launch(1, run)
     saved = st.open(tmp_path / "run/checkpoint-9")
-    assert set(saved) == {"model", "optim", "scheduler", "rng", "trainer_state", "position"}
+    assert " ".join(saved) == "model optim scheduler rng epoch_rng trainer_state position"
     assert_array_equal(saved["model/lm_head.weight"], head)
     assert st.stats(tmp_path / "run/checkpoint-8", "model/model.norm.weight")[0]["update"] > 0
     assert set(os.listdir(saved.path)) == {"arrays", "statetree.json", "trainer_state.json"}
@@ -226,6 +226,30 @@ def test_a_stream_resumes_at_its_sample_in_any_pass_over_it(launch, stop_at):
         assert_array_equal(
             r.train(r.trainer(model=r.llama(1), data=data), True), r.truth(data=data)
         )
+
+    launch(1, run)
+
+
+@pytest.mark.parametrize("count", [1, slow(2)])
+def test_an_order_that_the_global_generator_drew_is_drawn_again(launch, count):
+    def run(r):
+        def job():
+            return r.trainer(train_sampling_strategy="group_by_length", save_steps=1)
+
+        r.train(job(), stop_at=3)  # between two epochs, and then twice within one
+        r.train(job(), True, stop_at=4)
+        r.train(job(), True, stop_at=5)
+        assert_array_equal(r.train(job(), True), r.truth(train_sampling_strategy="group_by_length"))
+
+    launch(count, run)
+
+
+def test_an_epoch_whose_last_step_was_saved_is_still_evaluated(launch):
+    def run(r):
+        options = {"eval_strategy": "epoch", "batch": 8, "gradient_accumulation_steps": 2}
+        r.train(r.trainer(save_steps=3, **options), stop_at=4)
+        assert_array_equal(r.train(job := r.trainer(**options), True), r.truth(**options))
+        assert [e["step"] for e in job.state.log_history if "eval_loss" in e] == [3, 6, 9]
 
     launch(1, run)
 

@@ -137,8 +137,10 @@ def torch_checkpointing(state: State) -> Peer:
     """Its synchronous saver, with the resharder that lets it restore at another world size."""
     from torch_checkpointing import CheckpointManager, ItemSpec
     from torch_checkpointing.default_resharder import DefaultResharder
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
     config = CheckpointManager.Config.with_sync_save()
+    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)  # fails on ext4
     config.items = {"state": ItemSpec(resharder=DefaultResharder())}
     manager, app = config.build(), {"state": state}
     return Peer(lambda path: manager.save(path, app), lambda path: manager.load(path, into=app))

@@ -23,7 +23,7 @@ from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_value
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
 from .format.manifest import MANIFEST, generation_of
-from .interrupts import Undo, guarded, start_thread
+from .interrupts import Undo, cached_property, guarded, start_thread
 from .live.capture import capture
 from .live.objects import is_plain_object, object_state
 from .live.protocol import Bridge, Conversion, Live, LiveModel, Owners, SelfMatching, Upgrades

@@ -6,16 +6,28 @@ therefore be harmless when it has been done already, or when the thing never sta
 """
 
 import _thread
+import functools
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import wraps
 from queue import SimpleQueue
-from typing import ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property  # noqa: TID251
+else:
+
+    class cached_property(functools.cached_property):  # noqa: TID251
+        """Without the lock that all instances share in Python 3.11: Ctrl-C can leave it held."""
+
+        def __init__(self, function: Callable[..., object]) -> None:
+            super().__init__(function)
+            self.lock = nullcontext()
 
 
 @dataclass
@@ -39,7 +51,7 @@ _current = _Current()
 def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """If `function` raises, all that it passed to `on_error` runs first, the last one first."""
 
-    @wraps(function)
+    @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         frame = Frame(function.__qualname__, _current.frame)
         try:

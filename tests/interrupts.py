@@ -8,7 +8,7 @@ from collections import Counter
 def _leaves_a_built_in_lock(frame):
     """A tracer is called between a `with` block and a built-in `__exit__`; a handler never is."""
     code = frame.f_code
-    if code.co_qualname not in ("enumerate", "Thread._stop", "cached_property.__get__"):
+    if code.co_qualname not in ("enumerate", "Thread._stop"):
         return False
     return dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_CONST", "SWAP")
 

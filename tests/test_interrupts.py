@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import statetree as st
+from statetree.interrupts import cached_property
 from tests.faults import file_size_limit
 from tests.interrupts import AtLine
 
@@ -230,3 +231,17 @@ def test_each_run_of_a_process_has_its_own_errors(tmp_path):
     with pytest.raises(OSError, match="first"):
         first.wait()
     assert (first.steps(), second.steps()) == ([], [1])
+
+
+def test_ctrl_c_in_a_cached_property_does_not_block_other_threads():
+    class Plan:
+        size = cached_property(lambda self: 1)
+
+    whole = AtLine()
+    whole.call(lambda: Plan().size)
+    for at in range(len(whole.lines)):
+        assert AtLine(at).call(lambda: Plan().size)
+        other = threading.Thread(target=lambda: Plan().size, daemon=True)
+        other.start()
+        other.join(30)
+        assert not other.is_alive()

@@ -1,7 +1,6 @@
 """The model of a state dict: its entries checked against it, and flat ones taken apart."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from statetree.extend import (
     Source,
     as_local,
     as_source,
+    cached_property,
     describe,
     first_few,
     identity,

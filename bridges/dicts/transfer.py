@@ -7,7 +7,7 @@ leaf at a time, so a rank holds no more than what it had and what it is meant to
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from statetree.extend import (
     World,
     as_local,
     as_source,
+    cached_property,
     decode,
     dtype_name,
     dumps,

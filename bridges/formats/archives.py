@@ -4,10 +4,9 @@ import struct
 import threading
 import zipfile
 import zlib
-from functools import cached_property
 from typing import IO, Any, NamedTuple
 
-from statetree.extend import BLOCK, CorruptError
+from statetree.extend import BLOCK, CorruptError, cached_property
 
 from .arrays import Storage
 from .files import File

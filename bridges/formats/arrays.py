@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from statetree.extend import (
     Spec,
     as_boxes,
     blocks,
+    cached_property,
     copy,
     run_jobs,
     span_jobs,

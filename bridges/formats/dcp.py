@@ -6,7 +6,7 @@ DCP keeps a flat list of leaves, and every dict key as text.
 import json
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from statetree.extend import (
@@ -22,6 +22,7 @@ from statetree.extend import (
     Source,
     Spec,
     StateTreeError,
+    cached_property,
     decode,
     dp_keys,
     is_flat_optimizer,

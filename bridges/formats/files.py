@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pickle import UnpicklingError
 from tokenize import TokenError
 from typing import IO, Any
@@ -18,6 +17,7 @@ from statetree.extend import (
     LocalFolder,
     PathLike,
     StateTreeError,
+    cached_property,
     locate,
 )
 

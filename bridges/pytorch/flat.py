@@ -6,7 +6,7 @@ The private attributes of those wrappers are touched here and nowhere else.
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from statetree.extend import FlatSharding, Mesh, Shape, Shard
+from statetree.extend import FlatSharding, Mesh, Shape, Shard, cached_property
 
 from ..layouts import memory_order
 from .dtensors import mesh_of

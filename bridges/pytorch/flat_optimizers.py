@@ -6,7 +6,7 @@ joined again. All members share any other entry.
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -20,6 +20,7 @@ from statetree.extend import (
     Path,
     Spec,
     as_source,
+    cached_property,
     describe,
     dumps,
     encode,

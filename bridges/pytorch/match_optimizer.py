@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from statetree.extend import (
@@ -16,6 +15,7 @@ from statetree.extend import (
     Path,
     Step,
     Steps,
+    cached_property,
     children,
     is_array,
     is_flat_optimizer,

@@ -2,14 +2,22 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, repeat
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
 
-from statetree.extend import Member, ModelState, Path, Spec, as_local, is_array, text
+from statetree.extend import (
+    Member,
+    ModelState,
+    Path,
+    Spec,
+    as_local,
+    cached_property,
+    is_array,
+    text,
+)
 
 from .flat import FlatSlice
 

@@ -6,7 +6,6 @@ strides, a view must go on changing with its base, and a DTensor cannot meet a p
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from statetree.extend import (
     Spec,
     as_source,
     attributes,
+    cached_property,
     children,
     is_array,
     is_plain_object,

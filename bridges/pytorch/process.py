@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property, lru_cache, wraps
+from functools import lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from statetree.extend import World
+from statetree.extend import World, cached_property
 
 from . import versions
 

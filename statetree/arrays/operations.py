@@ -7,13 +7,13 @@ import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..interrupts import cached_property
 from ..sharding.box import Box, Shape, flat_span, unflatten
 from ..sharding.spec import DType, Spec, is_float
 from . import indexing

@@ -5,13 +5,14 @@ All of it follows from a `Form`, whose size does not grow with the number of ran
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from math import gcd, isqrt, prod
 from typing import Any, NamedTuple
 
 from ..arrays.coding import Coding
 from ..arrays.source import CHUNK
+from ..interrupts import cached_property
 from ..sharding.box import Box, Shape, ceil_div, cells, cover_fault
 from ..sharding.mesh import MAX_RANKS
 from ..sharding.ranks import RankSet, members, rank_runs

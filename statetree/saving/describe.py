@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from hashlib import blake2b
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from ..arrays.source import Source
 from ..errors import StateTreeError
 from ..format.form import Form
 from ..format.manifest import MAX_BYTES
+from ..interrupts import cached_property
 from ..live.capture import flatten_live
 from ..sharding.box import Box, Shape
 from ..sharding.shardings import BoxSharding

@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise, product
 from math import prod
 from operator import index as as_int
 from typing import Any
 
+from ..interrupts import cached_property
 from .box import Box, Shape, ceil_div, ravel, unflatten, unravel
 from .mesh import Mesh, P
 

@@ -1,10 +1,10 @@
 """The leaf that stands for what another library's file holds and statetree does not read."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NoReturn, Self
 
 from ..errors import StateTreeError
+from ..interrupts import cached_property
 
 
 class Opaque:

@@ -1,13 +1,14 @@
 """Registers our nodes with optree, `torch.utils._pytree` and `jax.tree`."""
 
 from collections.abc import Hashable, Iterable
-from functools import cached_property, partial
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
 import optree
 
 from .. import late
+from ..interrupts import cached_property
 from ..sharding.ranks import ByRank, PerRank
 from .names import follow_casts, in_parameter_dtype
 from .nodes import NAMESPACE, Branch, Root, children, is_registered_node, rebuild, unwrap

@@ -134,13 +134,13 @@ def torchsnapshot(state: State) -> Peer:
 
 
 def torch_checkpointing(state: State) -> Peer:
-    """Its synchronous saver, with the resharder that lets it restore at another world size."""
+    """Its synchronous saver, set up for resharding. On several ranks that needs CUDA."""
     from torch_checkpointing import CheckpointManager, ItemSpec
     from torch_checkpointing.default_resharder import DefaultResharder
     from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
     config = CheckpointManager.Config.with_sync_save()
-    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)  # fails on ext4
+    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)  # EINVAL on ext4
     config.items = {"state": ItemSpec(resharder=DefaultResharder())}
     manager, app = config.build(), {"state": state}
     return Peer(lambda path: manager.save(path, app), lambda path: manager.load(path, into=app))

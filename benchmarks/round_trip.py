@@ -70,7 +70,7 @@ def trial(
 
 
 def _contenders(work: str, ranks: int, place: str) -> list[str]:
-    left_out = {"Orbax"} if ranks > 1 else set()
+    left_out = {"Orbax", "torch_checkpointing"} if ranks > 1 else set()
     optional = "Orbax", "TorchSnapshot", "torch_checkpointing"
     left_out |= {name for name in optional if not find_spec(name.lower())}
     if work in ("small", "large", "prime"):  # `auto` packs the first; the others have large files

@@ -40,7 +40,7 @@ from .markers import (
 
 __all__ = ["Transaction", "find_markers", "has_arrays", "marker_exists"]
 
-_PACK = re.compile(r"packs/\d+/(\d+|index)", re.ASCII)
+_PACK = re.compile(r"packs/\d+/(\d+|index)|__index/\d+", re.ASCII)
 _OURS = re.compile(rf"arrays[.\d]*/((.+/)?zarr\.json|.+/c(/\d+)+|{_PACK.pattern})", re.ASCII)
 
 # The generations that this process abandoned while a write was stuck, which may still land there.

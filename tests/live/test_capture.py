@@ -59,8 +59,10 @@ def test_a_wrong_key_suggests_near_ones_at_every_depth(state, path):
         ckpt["optim"]["state"]["0.bias"]["expavg"]
     with pytest.raises(KeyError, match="the keys are 'state', 'param_groups'"):
         ckpt["optim"][0]
-    with pytest.raises(KeyError, match=r"key by key: \['model'\]\['0.bias'\]"):
-        ckpt["model/0.bias"]
+    with pytest.raises(KeyError, match=r"key by key: \['state'\]\['0.bias'\]"):
+        st.capture(state)["optim"]["state/0.bias"]
+    with pytest.raises(KeyError, match="did you mean '0.bias'"):
+        ckpt["model/0.bais"]
 
 
 def test_keys_complete_with_tab_at_every_depth(state, path):

@@ -162,11 +162,11 @@ def test_what_is_not_a_checkpoint_says_what_it_is(saved, tmp_path):
     shutil.copytree(saved, tmp_path / "run/50")
     shutil.copytree(saved / "arrays", tmp_path / "unfinished/arrays")
     newer = shutil.copytree(saved, tmp_path / "newer")
-    (newer / "statetree.json").write_bytes(sealed(manifest_of(saved) | {"version": 2}))
+    (newer / "statetree.json").write_bytes(sealed(manifest_of(saved) | {"version": 3}))
     cases = {
         "run": (FileNotFoundError, "is a run folder.*run/50.*Run"),
         "unfinished": (FileNotFoundError, "unfinished checkpoint.*earlier"),
-        "newer": (st.StateTreeError, "version 2.*Upgrade"),
+        "newer": (st.StateTreeError, "version 3.*Upgrade"),
         "absent": (FileNotFoundError, "does not exist"),
     }
     for name, (kind, text) in cases.items():

@@ -279,3 +279,12 @@ def test_replicas_are_shared_across_world_sizes_and_other_shards_are_written(ran
     assert shared(alone) >= whole(0)["shared"].nbytes and same(st.load(alone), whole(0))
     st.save(share(0, rank, 3), folder / "again", base=folder / "alone0")
     assert shared(folder / "again") and same(st.load(folder / "again"), whole(0))
+
+
+def test_retention_and_an_overwrite_leave_no_file_behind(tmp_path, layout):
+    with st.Run(tmp_path / "run", keep=1, incremental=True, layout=layout) as run:
+        for step in range(3):
+            run.save(step, whole(step))
+            st.save(whole(step), one := tmp_path / "one", base=one, overwrite=True, layout=layout)
+    assert os.listdir(tmp_path / "run") == ["2"]
+    assert sorted(os.listdir(one)) == [manifest_of(one)["folder"], "statetree.json"]

@@ -15,14 +15,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..arrays.jobs import THREADS, Job, call_timeout, require_wanted
 from ..arrays.source import Array
 from ..errors import Damaged
-from ..format.manifest import HEAD_BYTES, MANIFEST
+from ..format.manifest import HEAD_BYTES, MANIFEST, generation_of
+from ..interrupts import cached_property
 from . import mounts
 from .disk import LEAST_DIRECT, Unsynced, fsync, is_plain_disk, read_direct, read_some
 from .drivers import open_driver, put
@@ -80,9 +80,20 @@ class LocalFolder(Folder):
 
     def names(self) -> list[str] | None:
         try:
-            return sorted(os.listdir(self.root))
+            names = sorted(os.listdir(self.root))
         except FileNotFoundError:
             return None
+        if MANIFEST in names or not any(map(self._is_emptied, names)):
+            return names
+        return [name for name in names if not self._is_emptied(name)] or None
+
+    def _is_emptied(self, name: str) -> bool:
+        """A mounted bucket may still list a folder of arrays that was removed."""
+        if generation_of(name) is None or not self._is_mount:
+            return False
+        path = self._path(name)
+        is_folder = os.path.isdir(path) and not os.path.islink(path)
+        return is_folder and not any(files for _, _, files in os.walk(path))
 
     def keys(self, name: str) -> list[str]:
         if os.path.islink(self._path(name)):

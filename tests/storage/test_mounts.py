@@ -135,6 +135,14 @@ def test_a_file_that_shows_late_is_waited_for_and_one_that_never_does_is_damage(
         st.load(path)
 
 
+def test_the_empty_folders_of_a_removed_step_are_no_damage_and_do_not_block_a_save(machines):
+    (machines[0] / "run/1/arrays/w/c").mkdir(parents=True)
+    with st.Run(machines[0] / "run", layout="packed") as run:
+        assert run.restore({"w": 0}) == {"w": 0}
+        run.save(1, {"w": np.arange(2)})
+    assert st.load(run.path(1))["w"].tolist() == [0, 1]
+
+
 two_ranks = Ranks(2)
 
 

@@ -1,9 +1,11 @@
 """A model's arrays in the hub's layout, worked out from its config alone."""
 
-import copy
+import json
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -82,9 +84,12 @@ def _on_meta(settings: Mapping[str, Any]) -> Any:
             f'The config\'s "architectures" must name a model class of transformers {installed()}, '
             f'such as ["LlamaForCausalLM"], and is {settings.get("architectures")!r}.'
         )
-    with internals("export a model"), torch.device("meta"), torch.random.fork_rng(devices=[]):
-        config = kind.config_class.from_dict(_without_kernels(copy.deepcopy(dict(settings))))
-        return kind._from_config(config, attn_implementation="eager")
+    with internals("export a model"), TemporaryDirectory() as folder:
+        # Only from a file does transformers take its own spelling of infinity.
+        (file := Path(folder, "config.json")).write_text(json.dumps(_without_kernels(settings)))
+        config = kind.config_class.from_json_file(file)
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            return kind._from_config(config, attn_implementation="eager")
 
 
 def _without_kernels(settings: Any) -> Any:

@@ -63,6 +63,14 @@ def test_a_live_model_exports_in_the_dtype_that_it_has_now(out):
     assert_equal(loaded(type(model), out).state_dict(), model.state_dict())
 
 
+def test_a_config_with_an_infinite_setting_exports(out):
+    sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4}
+    model = tf.Mamba2ForCausalLM(tf.Mamba2Config(vocab_size=64, num_hidden_layers=1, **sizes))
+    assert model.config.time_step_limit[1] == float("inf")
+    st.export(model, out, "huggingface")
+    assert_equal(loaded(type(model), out).state_dict(), model.state_dict())
+
+
 def test_a_cast_spares_what_the_model_keeps_in_float32(out, monkeypatch):
     monkeypatch.setattr(tf.MixtralForCausalLM, "_keep_in_fp32_modules_strict", ["mlp.gate."])
     st.export(build("mixtral"), out, "huggingface", dtype="bfloat16")

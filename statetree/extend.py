@@ -22,7 +22,7 @@ from .arrays.local import (
 from .arrays.source import Array, Source, as_boxes, copy, overflowed, same_values, span_jobs
 from .arrays.staging import from_host, host_values
 from .errors import CorruptError, Damaged, MismatchError, StateTreeError
-from .format.manifest import MANIFEST
+from .format.manifest import MANIFEST, generation_of
 from .interrupts import Undo, guarded, start_thread
 from .live.capture import capture
 from .live.objects import is_plain_object, object_state
@@ -68,7 +68,7 @@ from .tree.nodes import (
 )
 from .tree.opaque import Opaque
 from .tree.outline import describe
-from .tree.paths import Path, first_few, shown, text
+from .tree.paths import Path, Selection, first_few, shown, text
 from .tree.plain import is_long
 from .tree.states import (
     UNITED,

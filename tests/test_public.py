@@ -13,6 +13,7 @@ from statetree import cli
 
 BRIDGES = ["plain", "fsdp1", "fsdp2", "dcp"]
 BRIDGES += ["trainers.lightning", "trainers.fabric", "trainers.accelerate"]
+BRIDGES += ["trainers.transformers"]
 MEMBERS = {
     "Run": "save restore wait steps latest best open path follow pin unpin history should_stop",
     "ModelState": "trainable",
@@ -24,8 +25,10 @@ MEMBERS = {
 
 
 def line(name, obj):
-    # Strategies take Lightning's arguments, and only `open` makes checkpoints and lazy arrays.
-    if isinstance(obj, property) or name.endswith(("Strategy", "Checkpoint", "LazyArray")):
+    # Strategies and trainers take their library's arguments, and only `open` makes the last two.
+    if isinstance(obj, property) or name.endswith(
+        ("Strategy", "Trainer", "Checkpoint", "LazyArray")
+    ):
         return name
     try:
         found = inspect.signature(obj)

@@ -49,9 +49,9 @@ def export(
 
     A warning names whatever the format cannot express. A checkpoint's metadata is kept.
 
-    `dtype` casts the floating-point arrays that have one axis or more. This needs no process group,
-    model code or torch, and holds a few blocks of one array at a time. The result appears whole or
-    not at all, and replaces an earlier one only with `overwrite=True`.
+    `dtype` casts the floating-point arrays that have one axis or more. This needs no process group
+    or model, and no torch except for transformers. It holds a few blocks of one array at a time.
+    The result appears whole or not at all, and replaces an earlier one only with `overwrite=True`.
     """
     if to not in FORMATS:
         raise ValueError(f'to is "safetensors", "torch", "dcp" or "huggingface", got {to!r}.')

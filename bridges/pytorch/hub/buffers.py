@@ -47,12 +47,13 @@ def initialize(tree: names.Modules, device: Callable[[], torch.device]) -> None:
 
 def _computed(model: Any, buffers: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The buffers that the model's own code sets: they come out the same from any start."""
-    first, second = (_initialized(model, buffers, start) for start in (0, 1))
-    return {
-        name: value
-        for name, value in first.items()
-        if value.shape == buffers[name].shape and torch.equal(value, second[name])
+    first = {
+        k: x for k, x in _initialized(model, buffers, 0).items() if x.shape == buffers[k].shape
     }
+    if all(not buffers[k].is_meta and _is_meta_or_close(buffers[k], x) for k, x in first.items()):
+        return {}  # as in most resumes: there is nothing to fill or to report
+    second = _initialized(model, buffers, 1)
+    return {name: value for name, value in first.items() if torch.equal(value, second[name])}
 
 
 def _initialized(model: Any, buffers: Mapping[str, Any], start: int) -> dict[str, torch.Tensor]:

@@ -33,9 +33,11 @@ from statetree.extend import (
 )
 
 from ..formats.dcp_writer import is_opened
+from ..pytorch import flat_optimizers
 from ..pytorch.contents import is_stock
 from ..pytorch.loaders import is_loader
 from ..pytorch.positions import ENDED
+from ..pytorch.zero import is_zero
 from .sharded import is_sharded_tensor
 
 _EMPTY = "These dicts are empty in the state dict, so as under DCP their saved keys are not loaded"
@@ -51,7 +53,8 @@ def needs_state_dict(value: Any) -> bool:
     if not is_stateful(value) or isinstance(value, torch.nn.Module) or is_loader(value):
         return False
     if isinstance(value, torch.optim.Optimizer):  # a container of optimizers may be one itself
-        return not is_stock(value) and isinstance(capture(value), ObjectState)
+        has_bridge = is_stock(value) or is_zero(value) or flat_optimizers.is_flat_optimizer(value)
+        return not has_bridge and isinstance(capture(value), ObjectState)
     return True
 
 

@@ -8,6 +8,7 @@ from ..arrays.kinds import kind_of
 from ..arrays.local import as_source, is_array
 from ..live.protocol import Live, LiveModel, SelfMatching, Upgrades
 from ..sharding.ranks import ByRank, PerRank
+from ..tree.flat_optimizers import is_flat_optimizer, own_part
 from ..tree.names import is_optimizer, with_names
 from ..tree.nodes import Children, children, is_keyed, keyed_like
 from ..tree.paths import Path, Selection, shown
@@ -230,6 +231,8 @@ def _object(matcher: "Matcher", target: Any, live: Live, source: Any, path: Path
             source = ObjectState(saved, facts)
         else:
             return matcher.other_type(target, source, path, f"the state of a {state.meta['class']}")
+    if is_flat_optimizer(state) and is_flat_optimizer(source):
+        source = source.with_children(own_part(source, state))  # the rest would be read whole
     if live.lends_arrays and not matcher.selection.everything:
         protect_skipped(matcher, state, path)
     if not matcher.selected(source, path):

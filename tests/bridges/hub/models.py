@@ -1,5 +1,6 @@
 """Tiny random models of transformers, and what the tests compare of them."""
 
+import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file
@@ -61,6 +62,11 @@ ARCHITECTURES = {
         )
     ),
 }
+
+
+def cases(names, *usual):
+    """`names` as parameters, of which only the `usual` run in `make test`."""
+    return [n if n in usual else pytest.param(n, marks=pytest.mark.integration) for n in names]
 
 
 def randomized(model, seed=0):

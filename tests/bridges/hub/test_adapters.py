@@ -12,7 +12,7 @@ import torch
 import statetree as st
 from tests.ranks import on_ranks
 
-from .models import assert_equal, build, files, logits, on_meta, sharded
+from .models import assert_equal, build, cases, files, logits, on_meta, sharded
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:statetree|tests")
 
@@ -55,7 +55,7 @@ def settings(folder):
     return {key: sorted(x) if isinstance(x, list) else x for key, x in found.items()}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", cases(KINDS, "lora", "head"))
 def test_an_adapter_exports_as_peft_saves_it_and_restores_from_there(kind, path, tmp_path):
     model, out, theirs = tuned(KINDS[kind]()), tmp_path / "out", tmp_path / "theirs"
     st.save({"model": model, "step": 1}, path)

@@ -18,6 +18,7 @@ from .models import (
     TEXT,
     assert_equal,
     build,
+    cases,
     files,
     loaded,
     logits,
@@ -33,7 +34,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", cases(ARCHITECTURES, "mixtral", "gemma3"))
 def test_an_export_holds_what_save_pretrained_writes(name, path, out, tmp_path):
     model, theirs = build(name), tmp_path / "theirs"
     model.generation_config.max_new_tokens = 7
@@ -46,6 +47,7 @@ def test_an_export_holds_what_save_pretrained_writes(name, path, out, tmp_path):
     assert torch.equal(logits(loaded(type(model), out)), logits(model))
 
 
+@pytest.mark.integration
 def test_the_command_needs_nothing_but_the_checkpoint(path, out):
     st.Run(path).save(5, {"model": (model := build("mixtral"))})
     options = "--to", "huggingface", "--dtype", "bfloat16"

@@ -15,6 +15,7 @@ from .models import (
     TEXT,
     assert_equal,
     build,
+    cases,
     files,
     loaded,
     logits,
@@ -34,7 +35,7 @@ def hub(name, folder, **options):
     return model
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", cases(ARCHITECTURES, "mixtral", "gemma3"))
 def test_a_meta_model_gives_the_logits_of_from_pretrained(name, path):
     kind, model = type(hub(name, path, max_shard_size="20kB")), on_meta(name)
     before = torch.get_rng_state()

@@ -21,7 +21,7 @@ SAMPLES = {
     "ordered": lambda n: OrderedDict.fromkeys(range(n)),
     "default": lambda n: defaultdict(list, a=list(range(n))),
     "nested": lambda n: [list(range(100)) for _ in range(n // 100)],
-    "odd": lambda n: [(float("inf"), 1 << 70, b"x", np.int8(1), {(1, 2): "\ud800"})] * (n // 1000),
+    "odd": lambda n: [(float("inf"), 1 << 70, b"x", np.int8(1), {(1, 2): "\ud800"})] * (n // 250),
 }
 
 

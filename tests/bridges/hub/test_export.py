@@ -18,6 +18,7 @@ from .models import (
     TEXT,
     assert_equal,
     build,
+    cases,
     files,
     loaded,
     logits,
@@ -33,7 +34,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", cases(ARCHITECTURES, "mixtral", "gemma3"))
 def test_an_export_holds_what_save_pretrained_writes(name, path, out, tmp_path):
     model, theirs = build(name), tmp_path / "theirs"
     model.generation_config.max_new_tokens = 7
@@ -46,6 +47,7 @@ def test_an_export_holds_what_save_pretrained_writes(name, path, out, tmp_path):
     assert torch.equal(logits(loaded(type(model), out)), logits(model))
 
 
+@pytest.mark.integration
 def test_the_command_needs_nothing_but_the_checkpoint(path, out):
     st.Run(path).save(5, {"model": (model := build("mixtral"))})
     options = "--to", "huggingface", "--dtype", "bfloat16"
@@ -60,6 +62,14 @@ def test_a_live_model_exports_in_the_dtype_that_it_has_now(out):
     model = build("llava")
     model.config.dtype = model.config.text_config.dtype = torch.float32
     st.export(model.bfloat16(), out, "huggingface")
+    assert_equal(loaded(type(model), out).state_dict(), model.state_dict())
+
+
+def test_a_config_with_an_infinite_setting_exports(out):
+    sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4}
+    model = tf.Mamba2ForCausalLM(tf.Mamba2Config(vocab_size=64, num_hidden_layers=1, **sizes))
+    assert model.config.time_step_limit[1] == float("inf")
+    st.export(model, out, "huggingface")
     assert_equal(loaded(type(model), out).state_dict(), model.state_dict())
 
 

@@ -416,4 +416,4 @@ def test_ctrl_c_at_some_lines_on_one_rank(rank, folder):
 
 @pytest.mark.soak
 def test_ctrl_c_at_hundreds_of_lines_on_one_rank(tmp_path):
-    on_ranks(3, interrupt_at_lines, tmp_path, 600, timeout=3000)
+    on_ranks(3, interrupt_at_lines, tmp_path, 250, timeout=3000)

@@ -19,6 +19,7 @@ from collections.abc import Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
+from ..arrays.jobs import without_gc
 from ..tree.values import Doc, dumps
 from . import failures
 from .failures import Failure
@@ -139,7 +140,7 @@ class Exchange:
 
     def receive(self) -> dict[int, Message]:
         """The other ranks' messages, on rank 0. Large parts that are equal become one object."""
-        sent, large = self._sent(), dict[str, Doc]()
+        large: dict[str, Doc] = {}
 
         def unpack(packed: Doc) -> Doc:
             if not isinstance(packed, str):
@@ -148,7 +149,11 @@ class Exchange:
                 large.update(self._large_parts())
             return large[packed]
 
-        found = {r: Message(list(map(unpack, parts)), unpack(f), c) for r, parts, f, c in sent}
+        with without_gc():
+            found = {
+                rank: Message(list(map(unpack, parts)), unpack(failure), cancelled)
+                for rank, parts, failure, cancelled in self._sent()
+            }
         return {rank: found[rank] for rank in self.world.ranks[1:]}
 
     def missing(self) -> list[int]:

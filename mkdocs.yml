@@ -7,6 +7,7 @@ nav:
   - bridges.md
   - runs.md
   - incremental.md
+  - clusters.md
   - storage.md
   - trainers.md
   - huggingface.md

@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed.checkpoint as torch_dcp
 
 from statetree.extend import (
+    MANIFEST,
     MEMORY,
     TIMEOUT,
     Call,
@@ -148,6 +149,12 @@ def load(
         if states[key] is not objects[key]:
             state_dict[key] = states[key]
     with Call(_world(process_group, no_dist), "load", TIMEOUT) as call:
+        if call.world.is_coordinator and _holds_both(locate(path)):
+            warnings.warn(
+                f"{path} holds a checkpoint of statetree's, which was loaded, and one of DCP's. "
+                "Remove the files of the older one.",
+                stacklevel=3,
+            )
         for key in expanded:
             try:
                 objects[key].load_state_dict(states[key])
@@ -155,6 +162,10 @@ def load(
                 error.add_note(f"This came from {key}, as it took its saved state.")
                 raise
         call.barrier()
+
+
+def _holds_both(folder: Folder) -> bool:
+    return all(folder.version(name) is not None for name in (METADATA, MANIFEST))
 
 
 def _checked(state_dict: Any) -> Mapping[str, Any]:

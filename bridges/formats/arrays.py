@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from statetree.extend import (
     Spec,
     as_boxes,
     blocks,
+    cached_property,
     copy,
     run_jobs,
     span_jobs,
@@ -173,6 +173,9 @@ class Reshaped(Foreign):
     def __init__(self, source: Source, shape: Shape, start: int = 0, axes: Shape = ()) -> None:
         self.spec, self.source, self.start = Spec(shape, source.spec.dtype), source, start
         self.axes = axes or tuple(range(len(shape)))
+
+    def storages(self) -> Iterator[Storage]:
+        return self.source.storages() if isinstance(self.source, Foreign) else iter(())
 
     def read(self, box: Box, into: Array) -> None:
         if not self.shape:

@@ -6,7 +6,7 @@ joined again. All members share any other entry.
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -20,6 +20,7 @@ from statetree.extend import (
     Path,
     Spec,
     as_source,
+    cached_property,
     describe,
     dumps,
     encode,
@@ -42,6 +43,8 @@ from .tensors import is_plain, torch_dtype
 # The members of one flat parameter, by name, each with its place in that and its state.
 Members = Mapping[Hashable, tuple[FlatSlice, Entry]]
 
+_WRAP_APART = "Wrap these apart, or with use_orig_params=True"
+
 
 def is_flat_optimizer(obj: object) -> bool:
     return (
@@ -53,6 +56,7 @@ def is_flat_optimizer(obj: object) -> bool:
 
 class FlatOptimizer(Optimizer):
     has_owners = False
+    way_out = _WRAP_APART  # for members whose saved steps differ
 
     def __init__(self, optimizer: TorchOptimizer, owners: Owners, contents: Contents) -> None:
         super().__init__(optimizer, owners, contents)
@@ -93,7 +97,7 @@ class FlatOptimizer(Optimizer):
     def _unsupported(self, what: str) -> TypeError:
         return TypeError(
             f"{type(self.optimizer).__name__} keeps {what}, which statetree cannot cut out of "
-            "FSDP1's flat parameters. It can under FSDP2 (fully_shard)."
+            "the flat parameters of FSDP1 or DeepSpeed. It can under FSDP2 (fully_shard)."
         )
 
     def holds(self, named: NamedParameter) -> bool:
@@ -110,7 +114,7 @@ class FlatOptimizer(Optimizer):
     def refuses(self, entries: Mapping[Hashable, Entry]) -> dict[Hashable, str]:
         refused: dict[Hashable, str] = {}
         for members in self._members(entries).values():
-            if why := clash(members) or _factored(members):
+            if why := clash(members, self.way_out) or _factored(members):
                 refused |= dict.fromkeys(members, why)
         return refused
 
@@ -248,7 +252,7 @@ def data_of(leaf: Any) -> Any:
     return leaf if torch.is_tensor(leaf) else getattr(leaf, "data", None)
 
 
-def clash(members: Members) -> str | None:
+def clash(members: Members, way_out: str = _WRAP_APART) -> str | None:
     """Why the members of one flat parameter cannot share their state, if they cannot."""
     having = {name: member for name, member in members.items() if member[1]}
     if len(having) < 2:
@@ -265,8 +269,8 @@ def clash(members: Members) -> str | None:
                 for names in sides.values()
             )
             return (
-                f"shares a flat parameter, which has one {text((key,))}, but that is {said}. Wrap "
-                "these apart, or with use_orig_params=True"
+                f"shares a flat parameter, which has one {text((key,))}, but that is {said}. "
+                f"{way_out}"
             )
     return None
 

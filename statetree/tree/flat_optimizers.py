@@ -50,6 +50,22 @@ def flatten_optimizer(node: Mapping[Any, Any]) -> dict[Hashable, Any] | None:
     return flat
 
 
+def own_part(saved: Mapping[Any, Any], mine: Mapping[Any, Any]) -> dict[Hashable, Any]:
+    """Of two flat forms, `saved` without the parameters of other pipeline stages."""
+    others = _names(saved) - _names(mine)
+
+    def is_others(key: str) -> bool:
+        parts = key.split(".")
+        return any(".".join(parts[1:end]) in others for end in range(2, len(parts)))
+
+    return {key: value for key, value in saved.items() if key in mine or not is_others(key)}
+
+
+def _names(flat: Mapping[str, Any]) -> set[str]:
+    lrs = (key for key in flat if key.startswith("param_groups.") and key.endswith(".lr"))
+    return {key.removeprefix("param_groups.").removesuffix(".lr") for key in lrs}
+
+
 def _add(flat: dict[Hashable, Any], key: str, value: Any) -> None:
     if isinstance(value, Mapping):
         for name, child in value.items():

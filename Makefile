@@ -52,7 +52,7 @@ $(TITAN)/.installed: pyproject.toml constraints-torchtitan.txt
 		create --yes --quiet --prefix $(abspath $(TITAN)) --override-channels --channel conda-forge \
 		python=3.13 pip "pytorch=$(call pin,torch,constraints-torchtitan.txt)=cpu_*"
 	$(TITAN)/bin/pip install --quiet -c constraints-torchtitan.txt -e ".[torchtitan]" \
-		cloudpickle hypothesis pytest pytest-timeout
+		boto3 cloudpickle hypothesis pytest pytest-timeout
 	touch $@
 
 test-torchtitan: $(TITAN)/.installed

@@ -5,9 +5,11 @@
 They write statetree's format, and read that or DCP's.
 """
 
+import re
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -80,7 +82,7 @@ def save(
     """
     request = _request(checkpoint_id, storage_writer, planner, use_collectives)
     tree = to_save(_checked(state_dict))  # outside the call, since objects may talk to other ranks
-    with begin(_world(process_group, no_dist), "save", TIMEOUT) as call:
+    with _own_advice(), begin(_world(process_group, no_dist), "save", TIMEOUT) as call:
         save_now(call, tree, request)
 
 
@@ -109,7 +111,8 @@ def async_save(
     request = _request(checkpoint_id, storage_writer, planner, use_collectives)
     tree = to_save(_checked(state_dict))
     world = _world(process_group, no_dist)
-    return save_later(world, "async_save", TIMEOUT, tree, lambda _: request)
+    with _own_advice():
+        return save_later(world, "async_save", TIMEOUT, tree, lambda _: request)
 
 
 @guarded
@@ -139,12 +142,8 @@ def load(
     targets = Targets(states)
     source = Excerpt(path, targets.pick, getattr(planner, "allow_partial_load", False))
     group = None if no_dist else process_group
-    try:
+    with _own_advice():
         targets.put_back(restore(targets.tree, source, group=group, collective=not no_dist))
-    except MismatchError as error:
-        if error.missing or error.misshapen:  # its last line names arguments of `restore`
-            error.args = (f"{str(error).rpartition(chr(10))[0]}\n{_ADVICE}",)
-        raise
     for key in states.keys() - expanded:
         if states[key] is not objects[key]:
             state_dict[key] = states[key]
@@ -162,6 +161,21 @@ def load(
                 error.add_note(f"This came from {key}, as it took its saved state.")
                 raise
         call.barrier()
+
+
+@contextmanager
+def _own_advice() -> Iterator[None]:
+    """The core's errors end in arguments to pass, which these functions do not have."""
+    try:
+        yield
+    except MismatchError as error:
+        if error.missing or error.misshapen:
+            error.args = (str(error).rpartition("\n")[0] + "\n" + _ADVICE,)
+        raise
+    except TypeError as error:
+        if skip := re.search(r"\sTo leave \w+ out, pass skip=", str(error)):
+            error.args = (str(error)[: skip.start()],)
+        raise
 
 
 def _holds_both(folder: Folder) -> bool:

@@ -26,6 +26,7 @@ from tests import training
 from tests.bridges.test_data_position import Stream, make, take
 from tests.ranks import on_ranks
 from tests.trees import assert_same
+from tests.versions import torch_from
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -35,7 +36,8 @@ class App:
 
     def __init__(self, wrap=None, seed=0, flat=False):
         torch.manual_seed(seed)
-        self.model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1))
+        rows = 1 if torch_from("2.13") else 2  # older get_state_dict fails on FSDP1's empty shards
+        self.model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, rows))
         if wrap == "fsdp1":
             self.model = FullyShardedDataParallel(
                 self.model, device_id=torch.device("cpu"), use_orig_params=True
@@ -194,6 +196,14 @@ def test_an_argument_that_cannot_be_honoured_is_refused(function, options, path)
     with pytest.raises(ValueError, match=f"cannot honour .*{next(iter(options))}="):
         function({"step": 1}, checkpoint_id=path, **options)
     assert not path.exists()
+
+
+@pytest.mark.parametrize("function", [dcp.save, dcp.async_save])
+@pytest.mark.parametrize("others", [{}, {"g": len}])
+def test_what_only_pickle_could_store_is_named(function, others, path):
+    with pytest.raises(TypeError, match="a/f.* the function len") as error:
+        function({"a": {"f": len} | others}, checkpoint_id=path)
+    assert "skip=" not in str(error.value) and not path.exists()
 
 
 def test_a_save_replaces_a_checkpoint_and_deletes_nothing_of_dcps(path):

@@ -141,3 +141,24 @@ def test_steps_in_a_bucket_are_found_and_removed(root, s3_url):
 
     launch(1, run)
     assert st.Run(s3_url).steps() == [3, 4]
+
+
+@pytest.mark.integration
+def test_restore_itself_takes_torchtitans_checkpoint_under_another_split(root):
+    def restore(engine):
+        from torchtitan.components.checkpointer import ModelWrapper
+
+        model = ModelWrapper(engine.model_parts)
+        weights = dict(model.state_dict())
+        others = {"optimizer": engine.optim.optimizers, "lr_scheduler": engine.optim.lr_schedulers}
+        source = root / "checkpoint/step-2"
+        st.restore(weights | others | {"train_state": engine}, source, skip="dataloader*")
+        model.load_state_dict(weights)
+
+    def run(stock, _):
+        train(configure(root, stock(interval=2), **PIPELINE), until=2)
+        manager = stock(exclude_from_loading=["dataloader"])
+        truth = train(configure(root, manager, seed=1, **INTERLEAVED), until=4)
+        assert train(configure(root, None, seed=2, **INTERLEAVED), 4, restore) == truth
+
+    launch(2, run)

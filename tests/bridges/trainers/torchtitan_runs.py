@@ -137,7 +137,7 @@ def configure(root, checkpointer, seed=0, **parallelism):
     )
 
 
-def train(config, until):
+def train(config, until, prepare=lambda engine: None):
     """Resume if there is a checkpoint, and train. Gives the loss of each step, by its number."""
     os.environ.update(LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -147,6 +147,7 @@ def train(config, until):
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.update({step: loss})
     trainer.should_continue_training = lambda: trainer.engine.num_completed_steps < until
     try:
+        prepare(trainer.engine)
         trainer.train()
     finally:
         trainer.close()

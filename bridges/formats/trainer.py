@@ -1,6 +1,7 @@
 """A folder that Hugging Face's `Trainer` wrote, such as `checkpoint-500`, as one tree."""
 
 import json
+import re
 from collections.abc import Collection
 
 from statetree.extend import Folder
@@ -18,6 +19,12 @@ _PARTS = {
 _OTHER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin", "pytorch_model_fsdp.bin"
 
 
+def engine_folder(names: Collection[str]) -> str | None:
+    """Where DeepSpeed has put the master weights and the optimizer, if the run used it."""
+    found = [name for name in names if re.fullmatch(r"global_step\d+", name)]
+    return found[0] if len(found) == 1 else None
+
+
 def read(folder: Folder, names: Collection[str]) -> Found | None:
     """The parts that the folder has, with the weights as "model"; None if it is no Trainer's."""
     if _STATE not in names and _ARGUMENTS not in names:
@@ -26,11 +33,14 @@ def read(folder: Folder, names: Collection[str]) -> Found | None:
     def first_of(files: tuple[str, ...]) -> Found | None:
         return next((open_path(f"{folder.address}/{f}") for f in files if f in names), None)
 
-    has_usual = any(name.startswith(("model.", "pytorch_model.")) for name in names)
-    model = (None if has_usual else first_of(_OTHER_WEIGHTS)) or open_path(folder.address)
-    if model is None:
-        raise FileNotFoundError(f"{folder} is a Trainer's checkpoint, but has no file of weights.")
-    tree = {"model": model.tree}
+    if (inner := engine_folder(names)) and (model := first_of((inner,))):
+        tree = dict(model.tree)
+    else:
+        has_usual = any(name.startswith(("model.", "pytorch_model.")) for name in names)
+        model = (None if has_usual else first_of(_OTHER_WEIGHTS)) or open_path(folder.address)
+        if model is None:
+            raise FileNotFoundError(f"{folder} is a Trainer's checkpoint, but has no weights.")
+        tree = {"model": model.tree}
     tree |= {key: found.tree for key, files in _PARTS.items() if (found := first_of(files))}
     if _STATE in names:
         file = File(folder, _STATE)

@@ -67,7 +67,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def require_supported(trainer: Any, stock: type) -> None:
     args, faults = trainer.args, []
     kind = trainer.accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
+    if kind in ("MEGATRON_LM", "XLA"):
         faults.append(f"a {kind} run, for which there is the stock Trainer")
     if args.save_on_each_node:
         faults.append("save_on_each_node=True: all ranks must share output_dir")

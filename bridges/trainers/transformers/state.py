@@ -17,11 +17,14 @@ import statetree as st
 from statetree.extend import locate
 
 from ...formats import trainer as stock_format
+from ...layouts import ENGINE_COUNTERS
 from . import output
 
 
 def live_state(trainer: Any) -> dict[str, Any]:
     optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
+    if engine := _engine(trainer):  # its own scheduler, if it has one, is the one that counts
+        return {"scheduler": scheduler, **st.capture(engine)}
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     while isinstance(scheduler, AcceleratedScheduler):
@@ -29,6 +32,10 @@ def live_state(trainer: Any) -> dict[str, Any]:
     parts = {"model": trainer.model, "optim": optimizer, "scheduler": scheduler}
     parts["scaler"] = trainer.accelerator.scaler
     return {key: part for key, part in parts.items() if part is not None}
+
+
+def _engine(trainer: Any) -> Any:
+    return trainer.deepspeed if trainer.is_deepspeed_enabled else None
 
 
 def progress_text(trainer: Any) -> str:
@@ -67,20 +74,32 @@ def open_saved(path: str, model: Any) -> Any:
     if "://" in path or output.is_committed(path):
         return st.open(path)
     names = [file.name for file in Path(path).iterdir()]
-    has_weights = bool({"model.safetensors", "model.safetensors.index.json"} & set(names))
-    is_sharded = any(name.startswith(("pytorch_model_fsdp", "global_step")) for name in names)
-    if not has_weights or is_sharded or getattr(model, "peft_config", None):
-        return None
+    if not stock_format.engine_folder(names):
+        has_weights = {"model.safetensors", "model.safetensors.index.json"} & set(names)
+        is_fsdp = any(name.startswith("pytorch_model_fsdp") for name in names)
+        if not has_weights or is_fsdp or getattr(model, "peft_config", None):
+            return None
     found = stock_format.read(locate(path), names)
     return found and found.tree
 
 
-def restore(parts: dict[str, Any], saved: Any, collective: bool) -> None:
+def restore_all(trainer: Any, saved: Any) -> list[str]:
+    """Restore each part of the Trainer that `saved` has, and return the names of the others."""
+    parts = live_state(trainer)
+    restore(trainer, {key: part for key, part in parts.items() if key in saved}, saved)
+    return [key for key in parts if key not in saved and key not in ENGINE_COUNTERS]
+
+
+def restore(trainer: Any, parts: dict[str, Any], saved: Any) -> None:
     """Fill `parts`. The model may lack what the checkpoint's kind leaves out by design."""
-    model = parts["model"]
-    skip = frozen_base(model)
+    skip, collective = frozen_base(trainer.model), trainer.args.world_size > 1
     if not isinstance(saved, st.Checkpoint):
-        ignored = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
-        skip += [f"model/{escape(name)}" for name in ignored & model.state_dict().keys()]
-    source = {key: saved[key] for key in parts}
-    st.restore(parts, source, skip=skip or None, collective=collective)
+        ignored = set(getattr(trainer.model, "_keys_to_ignore_on_save", None) or ())
+        skip += [f"model/{escape(name)}" for name in ignored if name in st.capture(trainer.model)]
+    if engine := _engine(trainer):
+        own = {key: saved[key] for key in st.capture(engine) if key in parts}
+        st.restore(engine, own, only=list(own), skip=skip or None, collective=collective)
+        parts, skip = {key: part for key, part in parts.items() if key not in own}, []
+    if parts:
+        source = {key: saved[key] for key in parts}
+        st.restore(parts, source, skip=skip or None, collective=collective)

@@ -180,11 +180,8 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
             max_steps, train_dataloader, resume_from_checkpoint and self._stock_folder
         )
         if (resume := self._training.resume) and resume.tree is not None:
-            parts = state.live_state(self)
-            if (lacking := [k for k in parts if k not in resume.tree]) and self.args.should_save:
+            if (lacking := state.restore_all(self, resume.tree)) and self.args.should_save:
                 output.warn(f"{resume.path} has no {' or '.join(lacking)}, so that starts afresh.")
-            found = {key: part for key, part in parts.items() if key not in lacking}
-            state.restore(found, resume.tree, self._is_collective)
             self._load_optimizer_and_scheduler(resume.path)  # for a subclass's own state
             self._load_scaler(resume.path)
         return prepared
@@ -251,7 +248,7 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
     def _load_weights(self, path: str, model: Any = None) -> bool:
         model = self.model if model is None else model
         if (tree := state.open_saved(path, model)) is not None:
-            state.restore({"model": model}, tree, self._is_collective)
+            state.restore(self, {"model": model}, tree)
         return tree is not None
 
     # ---- Saving

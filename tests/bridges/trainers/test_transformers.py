@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import statetree as st
+from tests.bridges.deepspeed.runs import INSTALLED as DEEPSPEED
 from tests.faults import file_size_limit, flip_a_bit, writes_held
 from tests.ranks import Died
 
@@ -417,3 +418,55 @@ def test_the_scaler_and_a_stateful_callback_resume(launch):
         )
 
     launch(1, run)
+
+
+WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}
+
+
+@DEEPSPEED
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "stage, options",
+    [
+        (2, {}),
+        (3, {"lora": True}),
+        (1, {"more": WARMUP | {"bf16": {"enabled": True}}, "bf16": True, "warmup_steps": 8}),
+    ],
+)
+def test_under_deepspeed_it_resumes_its_own_and_the_stock_trainers_bit_for_bit(
+    launch, stage, options
+):
+    def run(r):
+        job = partial(r.zero, stage, dropout=0.3, **options)
+        truth = r.train(job(kind=r.Stock, folder="stock"))
+        r.train(job(save_total_limit=1), stop_at=5)
+        assert_array_equal(r.train(job(1), True), truth)
+        assert_array_equal(r.train(job(1, folder="later"), "stock/checkpoint-4"), truth)
+
+    launch(2, run)
+
+
+@DEEPSPEED
+@pytest.mark.integration
+def test_a_run_goes_from_deepspeed_to_ddp_and_back_at_other_world_sizes(launch, tmp_path):
+    launch(2, lambda r: r.train(r.zero(3, kind=r.Stock), stop_at=3))
+    assert st.stats(st.Run(tmp_path / "run").open(), "model/model.norm.weight")[0]["update"] > 0
+    launch(3, lambda r: r.train(r.zero(2, 1), True, stop_at=5))
+    launch(1, lambda r: r.train(r.trainer(model=r.llama(1, 0)), True, stop_at=7))
+    resumed = launch(2, lambda r: r.train(r.zero(3, 1), True))
+    assert_allclose(resumed, launch(1, lambda r: r.truth(r.llama(0, 0))), 0, 2e-6)
+
+
+@DEEPSPEED
+@pytest.mark.integration
+def test_under_deepspeed_the_best_model_is_loaded_at_the_end(launch):
+    def run(r):
+        def train(kind, folder):
+            options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+            job = r.zero(3, kind=kind, folder=folder, metric_for_best_model="score", **options)
+            job.compute_metrics = lambda _: {"score": -abs(job.state.global_step - 4)}
+            return r.train(job)
+
+        assert_array_equal(train(r.Trainer, "run"), train(r.Stock, "stock"))
+
+    launch(2, run)

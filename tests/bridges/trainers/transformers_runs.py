@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback, Tra
 
 from statetree.bridges.trainers.transformers import Checkpointing, Trainer  # noqa: F401
 from statetree.storage.local import LocalFolder
+from tests.bridges.deepspeed import runs as deepspeed_runs
 from tests.bridges.trainers import task
 from tests.faults import before
 
@@ -119,6 +120,9 @@ def train(job, resume=None, stop_at=None):
         job.train(resume_from_checkpoint=resume)
     except Stopped:
         return None
+    if job.is_deepspeed_enabled:
+        with deepspeed_runs.start().zero.GatheredParameters(list(job.model.parameters())):
+            return weights(job.model)
     return weights(job.model)
 
 
@@ -201,3 +205,24 @@ def sharded(seed, how):
     config = transformers.distributed.DistributedConfig(**{how: 2})
     model = AutoModelForCausalLM.from_pretrained(f"base-{seed}", distributed_config=config)
     return trainer(model=model, batch=24 if how == "tp_size" else 12)
+
+
+def zero(stage, seed=0, kind=Trainer, dropout=0, lora=False, more=(), **options):
+    """A job under DeepSpeed, for which accelerate would find no backend on a CPU."""
+    from accelerate import DistributedType, PartialState
+
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    # After a job of stage 3, the next model would be initialized in another way.
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    deepspeed_runs.start()
+    config = deepspeed_runs.config(stage, **dict(more))
+    config |= dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
+    config |= {"zero_allow_untested_optimizer": True, "gradient_accumulation_steps": "auto"}
+    model = llama(0 if lora else seed, dropout)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+    options |= {"deepspeed": config, "use_cpu": False, "ddp_backend": None}
+    return trainer(kind, model, **options)

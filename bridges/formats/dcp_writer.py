@@ -150,5 +150,7 @@ def _flatten(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def is_opened(node: Any) -> bool:
     """DCP looks into every dict, and into the lists that hold a dict or a tensor."""
     if isinstance(node, list):
+        if set(map(type, node)) <= {int, float, str}:  # which may be millions
+            return False
         return any(is_opened(item) or is_array(item) for item in node)
     return isinstance(node, Mapping)

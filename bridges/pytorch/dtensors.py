@@ -1,7 +1,7 @@
 """The array kind of DTensors: placements as a sharding, and the local tensor as its parts."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from weakref import finalize
@@ -27,10 +27,13 @@ _described: dict[Hashable, tuple[Spec, Box]] = {}  # the usual DTensors, whose s
 _FLOAT8_WEIGHT = "WeightWithDynamicFloat8CastTensor"
 
 
-@lru_cache(maxsize=64)  # a class is older than any answer about it, and so are its bases
-def is_dtensor_type(cls: type) -> bool:
+def _is_dtensor_type(cls: type) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and issubclass(cls, module.DTensor)
+
+
+# A class is older than any answer about it, and so are its bases.
+is_dtensor_type: Callable[[type], bool] = lru_cache(maxsize=64)(_is_dtensor_type)
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:

@@ -30,7 +30,7 @@ from .placing import arrays
 from .roles import Entry
 from .tensors import ORDINARY
 
-Key = tuple[int, str]  # the id of a parameter, and a key of its state
+Key = tuple[int, Hashable]  # the id of a parameter, and a key of its state
 
 # For each optimizer: what was restored and may be of no use here, with its status and checksum.
 _restored: WeakKeyDictionary[Any, dict[Key, tuple[str, Hashable]]] = WeakKeyDictionary()

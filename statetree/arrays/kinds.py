@@ -172,7 +172,8 @@ def survey(leaves: list[Any]) -> Survey:
     by_type: defaultdict[type, list[int]] = defaultdict(list)
     for number, leaf in enumerate(leaves):
         by_type[type(leaf)].append(number)
-    found = Survey(*([None] * len(leaves) for _ in Survey._fields))  # type: ignore[list-item]
+    unknown: list[Any] = [None] * len(leaves)
+    found = Survey(unknown, unknown.copy(), unknown.copy())
     for numbers in by_type.values():
         kind = kind_of(leaves[numbers[0]])
         if kind and (some := kind.survey([leaves[number] for number in numbers])):

@@ -96,6 +96,8 @@ class _Checkpoints(_Stock):  # type: ignore[misc]
                 # The stock Trainer refuses such a model, as it could not save the optimizer.
                 stack.enter_context(_changed(args, "save_only_model", True))
             super().__init__(model, args, *more, **options)
+        # Rank 0 does so too, but the others may get to `get_last_checkpoint` before it.
+        os.makedirs(self.args.output_dir, exist_ok=True)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checks.require_methods(_Stock)

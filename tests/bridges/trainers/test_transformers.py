@@ -39,6 +39,8 @@ def test_it_resumes_bit_for_bit_with_dropout_and_one_checkpoint(launch, stop_at,
 
 def test_it_resumes_on_two_ranks_bit_for_bit_and_then_on_three(launch):
     def on_two(r):
+        r.trainer(folder=(own := f"new-{r.task.ranks()[0]}"))
+        assert r.transformers.trainer_utils.get_last_checkpoint(own) is None
         r.train(r.trainer(folder="noisy"), stop_at=5)
         assert_array_equal(r.train(r.trainer(model=r.llama(1), folder="noisy"), True), r.truth())
         r.train(r.trainer(model=r.llama(0, 0)), stop_at=5)

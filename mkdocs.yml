@@ -11,6 +11,7 @@ nav:
   - trainers.md
   - huggingface.md
   - dcp.md
+  - deepspeed.md
   - Migrating from DCP and torch.save: other-formats.md
   - Migrating from FSDP1: state-dicts.md
   - notebook.md

@@ -1,4 +1,4 @@
-"""Other libraries' files: DCP, `torch.save`, safetensors, npz and Orbax. None is imported."""
+"""Other libraries' files, such as DCP's and `torch.save`'s. None of those is imported."""
 
 from .detect import is_list_of_files, open_files, open_path
 from .export import write

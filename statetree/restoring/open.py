@@ -156,8 +156,8 @@ def open(path: PathLike | Iterable[PathLike]) -> Checkpoint:
     This needs no model code, process group or torch, and reads no array. A leaf has `shape`,
     `dtype` and `spec`, and indexing it as in NumPy reads only the chunks that the index touches.
 
-    `path` may also name a DCP or Orbax folder, a `torch.save`, safetensors or `.npz` file, or a
-    Hugging Face folder, or be a list of files that were saved one a rank. No pickle in them is run:
+    `path` may also name a DCP, Orbax, DeepSpeed or Hugging Face folder, a `torch.save`, safetensors
+    or `.npz` file, or be a list of files that were saved one a rank. No pickle in them is run:
     an object that is not on an allow-list becomes an opaque leaf.
     """
     if isinstance(path, Iterable) and not isinstance(path, str | bytes | Mapping):

@@ -1,5 +1,7 @@
 """A DeepSpeed engine in a tree, against training that never stopped."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ pytestmark = runs.INSTALLED
 SETUPS = [(stage, dtype) for stage in (1, 2, 3) for dtype in runs.DTYPES]
 FEW = [(1, "float32"), (3, "bfloat16")]
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 8}}
+NUMBERS = itertools.count()
 two, slow = Ranks(2), pytest.mark.integration
 
 
@@ -130,15 +133,13 @@ def partly_frozen(seed):
     return model
 
 
-def assert_resumes(folder, stage, dtype="bfloat16", make=Net, **options):
-    """From our checkpoint and from DeepSpeed's own, bit for bit."""
+def assert_resumes(folder, stage, dtype="bfloat16", make=Net, own=True, **options):
+    """From our checkpoint and from DeepSpeed's `own`, bit for bit."""
     run, go_on = runs.reference(stage, dtype, model=make(0), **options)
-    st.save_async({"engine": run}, ours := folder / f"{len(list(folder.glob('*.done')))}").result()
+    st.save_async({"engine": run}, ours := folder / str(next(NUMBERS))).result()
     run.save_checkpoint(folder / "own", tag=ours.name)
-    if dist.get_rank() == 0:
-        ours.with_suffix(".done").touch()
     truth = go_on()
-    for source in (ours, {"engine": st.open(folder / "own" / ours.name)}):
+    for source in (ours, {"engine": st.open(folder / "own" / ours.name)})[: 1 + own]:
         again = runs.engine(stage, dtype, model=make(1), **options)
         st.restore({"engine": again}, source)
         assert_same((runs.train(again, range(3, 6)), runs.weights(again.module)), truth)
@@ -329,3 +330,65 @@ def test_what_is_not_supported_is_refused_by_name(rank, folder):
     run.save_checkpoint(folder)
     with pytest.raises(st.StateTreeError, match="with expert parallelism"):
         st.open(folder / "global_step0")
+
+
+@slow
+@two
+def test_more_of_the_engines_options_resume(rank, folder):
+    assert_resumes(folder, 3, zero={"zero_hpz_partition_size": 2})
+    assert_resumes(folder, 2, "float32", torch_autocast={"enabled": True, "dtype": "bfloat16"})
+    half = {"enabled": True, "dtype": "float16"}  # DeepSpeed itself does not save its GradScaler
+    assert_resumes(folder, 3, "float32", own=False, torch_autocast=half)
+    assert_resumes(folder, 2, make=lambda seed: compiled(Net(seed)))
+
+
+def compiled(model):
+    model.blocks = torch.compile(model.blocks)
+    return model
+
+
+@slow
+@two
+def test_a_hub_model_goes_into_an_engine_and_out_to_the_hub(rank, folder):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=11, num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(0)
+    first, tokens = transformers.LlamaForCausalLM(config), runs.batch(0)[None]
+    first.save_pretrained(folder / "hub")
+    dist.barrier()
+    for stage in (2, 3):
+        run = runs.engine(stage, model=transformers.LlamaForCausalLM(config))
+        st.restore(run, {"model": st.open(folder / "hub")}, only="model")
+        output = run(tokens, labels=tokens)
+        torch.testing.assert_close(output.logits, first(tokens).logits)
+        run.backward(output.loss)
+        run.step()
+        st.save(run, path := folder / str(stage))
+        if rank == 0:
+            st.export(st.open(path)["model"], folder / f"out{stage}", to="huggingface")
+        dist.barrier()
+        out = transformers.AutoModelForCausalLM.from_pretrained(folder / f"out{stage}")
+        with torch.no_grad():
+            torch.testing.assert_close(out(tokens).logits, run(tokens).logits)
+
+
+@slow
+@two
+def test_pipelines_and_moved_states_are_refused_by_name(rank, folder):
+    deepspeed = runs.start()
+    run, _ = runs.reference(2, "bfloat16")
+    st.save(run, folder / "ckpt")
+    truth = runs.masters(run)
+    run.offload_states()
+    with pytest.raises(st.StateTreeError, match="DeepSpeed with .*moved"):
+        st.capture(run)
+    run.reload_states()
+    assert_same(runs.masters(st.restore(runs.moved(run), folder / "ckpt")), truth)
+    layers = deepspeed.pipe.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2)
+    run = runs.engine(0, model=layers)
+    with pytest.raises(st.StateTreeError, match="DeepSpeed with pipeline parallelism"):
+        st.capture(run)

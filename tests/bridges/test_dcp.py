@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import statetree as st
 import statetree.bridges.dcp as dcp
@@ -171,6 +171,9 @@ def test_state_that_a_fresh_optimizer_does_not_ask_for_is_not_dropped_in_silence
         dcp.load({"optim": App().optim.state_dict()}, checkpoint_id=path)
 
 
+PROCESS = getattr(getattr(torch_dcp.state_dict_saver, "AsyncCheckpointerType", 0), "PROCESS", 1)
+
+
 class Planner(torch_dcp.DefaultSavePlanner):
     pass
 
@@ -182,7 +185,7 @@ class Planner(torch_dcp.DefaultSavePlanner):
         (dcp.save, {"storage_writer": object()}),
         (dcp.save, {"use_collectives": False}),
         (dcp.async_save, {"async_stager": object()}),
-        (dcp.async_save, {"async_checkpointer_type": AsyncCheckpointerType.PROCESS}),
+        (dcp.async_save, {"async_checkpointer_type": PROCESS}),
         (dcp.load, {"planner": Planner()}),
         (dcp.load, {"storage_reader": object()}),
     ],
@@ -201,7 +204,8 @@ def test_a_save_replaces_a_checkpoint_and_deletes_nothing_of_dcps(path):
     for step in (2, 3):
         with pytest.warns(UserWarning, match="older checkpoint of DCP's"):
             dcp.save({"step": step}, checkpoint_id=path)
-    dcp.load(state := {"step": 0}, checkpoint_id=path)
+    with pytest.warns(UserWarning, match="which was loaded, and one of DCP's"):
+        dcp.load(state := {"step": 0}, checkpoint_id=path)
     assert state == {"step": 3} and before == {file: file.read_bytes() for file in before}
 
 
@@ -307,3 +311,54 @@ def test_a_flattened_optimizer_goes_from_dcp_to_us_and_back(tmp_path):
     for load in loads:
         load(new := App(seed=1, flat=True))
         assert_same(training.snapshot(bare(new)), expected)
+
+
+def test_a_container_gets_only_its_own_stage_of_a_flattened_optimizer(path):
+    (app := App(flat=True)).train(1)
+    torch_dcp.save({"optimizer": Optimizers(app)}, checkpoint_id=path)
+    stage = App(flat=True)
+    del stage.model[2]
+    stage.optim = torch.optim.AdamW(stage.model.parameters())
+    container, given = Optimizers(stage), {}
+    container.load_state_dict = given.update
+    st.restore({"optimizer": container}, path)
+    assert given.keys() == container.state_dict().keys() | {
+        f"param_groups.0.{name}.initial_lr" for name in ("weight", "bias")
+    }
+    assert_same(given["state.0.bias.exp_avg"], app.optim.state[app.model[0].bias]["exp_avg"])
+
+
+def test_ddp_with_batch_norm_zero_and_groups_of_ranks(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        optim = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+        return {"model": model, "optim": optim}
+
+    def train(state, steps):
+        for step in steps:
+            state["model"](training.batch(2 * step + dist.get_rank())).square().mean().backward()
+            state["optim"].step()
+            state["optim"].zero_grad()
+        return dict(state["model"].state_dict())
+
+    def run(rank):
+        train(state := build(0), range(2))
+        dcp.save(state, checkpoint_id=tmp_path / "live")
+        dcp.save({"model": state["model"].state_dict()}, checkpoint_id=tmp_path / "dict")
+        for name in ("live", "dict"):
+            dcp.load(
+                found := {"model": build(1)["model"].state_dict()}, checkpoint_id=tmp_path / name
+            )
+            assert_same(dict(found["model"]), train(state, ()))
+        dcp.load(new := build(1), checkpoint_id=tmp_path / "live")
+        assert_same(train(new, range(2, 4)), train(state, range(2, 4)))
+
+        group = [dist.new_group([each]) for each in range(2)][rank]
+        options = {"checkpoint_id": tmp_path / str(rank), "process_group": group}
+        dcp.async_save({"rank": rank}, **options).result()
+        dcp.load(found := {"rank": None}, **options)
+        assert found == {"rank": rank}
+
+    on_ranks(2, run)

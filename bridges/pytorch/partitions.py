@@ -63,7 +63,7 @@ class Partitions:
 
 
 def in_use() -> bool:
-    return "deepspeed" in sys.modules
+    return sys.modules.get("deepspeed") is not None
 
 
 def _is(obj: object, module: str, name: str) -> bool:
@@ -82,11 +82,10 @@ def is_engines_optimizer(obj: object) -> bool:
     if any(is_partitioned(p) for group in groups for p in group):
         return True
     # Master weights bear no mark. So if each group could be one flat slice, look for the wrapper.
-    if any(group[1:] or isinstance(p, nn.Parameter) for group in groups for p in group):
+    if any(len(g) > 1 or p.ndim != 1 or isinstance(p, nn.Parameter) for g in groups for p in g):
         return False
-    return bool(groups) and any(
-        _is_wrapper(each) and vars(each).get("optimizer") is obj for each in gc.get_objects()
-    )
+    everything = gc.get_objects() if groups and dist.is_initialized() else ()
+    return any(_is_wrapper(each) and vars(each).get("optimizer") is obj for each in everything)
 
 
 def _is_wrapper(obj: object) -> bool:

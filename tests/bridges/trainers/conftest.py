@@ -3,7 +3,9 @@
 import importlib
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 
 import cloudpickle
 import pytest
@@ -13,6 +15,9 @@ from tests import ranks
 
 def _in_host(module, work, may_die):
     runs = importlib.import_module(f"{__package__}.{module}")
+    if "accelerate" in sys.modules and find_spec("deepspeed"):  # or it would in every rank
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        importlib.import_module("deepspeed")
     count, fn = cloudpickle.loads(work)
     ranks._context = multiprocessing.get_context("fork")
 

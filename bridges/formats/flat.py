@@ -56,17 +56,22 @@ OpenLive = Callable[[Any], Live | None]
 
 
 class Unnamed(Opaque):
-    """A part of a local dict: `parts` are what was saved by `ranks` ranks."""
+    """A part of a local dict: `parts` are what was saved by `ranks` ranks.
+
+    An optimizer's state that is all vectors may also be DDP's. If so, `replica` gives it.
+    """
 
     loadable = False
 
-    def __init__(self, name: str, parts: Sequence[Any], ranks: int) -> None:
+    def __init__(
+        self, name: str, parts: Sequence[Any], ranks: int, replica: Callable[[], Any] = lambda: None
+    ) -> None:
         super().__init__(
             name,
             "FSDP1's local state dicts need the model to name their parts: pass it, with its "
             "optimizer, to statetree.restore",
         )
-        self.parts, self.ranks = parts, ranks
+        self.parts, self.ranks, self.replica = parts, ranks, replica
 
 
 def name_parts(source: Any, target: Any, open_live: OpenLive) -> Any:
@@ -92,7 +97,13 @@ def name_parts(source: Any, target: Any, open_live: OpenLive) -> Any:
         if not (is_optimizer and isinstance(below.get("state"), Unnamed)):
             return None
         groups = cast("Optimizer", live).groups
-        return rebuild(saved, below | _name_optimizer(below, groups, layouts, axes, path))
+        try:
+            named = _name_optimizer(below, groups, layouts, axes, path)
+        except MismatchError:
+            if layouts or (replica := below["state"].replica()) is None:
+                raise
+            named = {"state": replica}
+        return rebuild(saved, below | named)
 
     return _replace(optimizer, _replace(model, source, target, ()), target, ())
 

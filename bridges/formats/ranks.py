@@ -78,11 +78,18 @@ class _Joiner:
         for key in dict.fromkeys(chain.from_iterable(levels)):  # type: ignore[arg-type]
             if key == "state" and _is_split_optimizer(present):
                 states = [node["state"] for node in present]
-                below[key] = Unnamed("optimizer state, split by rank", states, len(nodes))
+                replica = partial(self._replica, states, (*path, key))
+                below[key] = Unnamed("optimizer state, split by rank", states, len(nodes), replica)
             else:
                 values = [(level or {}).get(key, _ABSENT) for level in levels]
                 below[key] = self.join(values, (*path, key))
         return _lazy(first, below)
+
+    def _replica(self, nodes: Sequence[Any], path: Path) -> Any:
+        """What every rank holds, or None if they differ."""
+        joined = self.join(nodes, path)
+        leaves = walk(joined, lambda node: isinstance(node, ByRank))
+        return None if any(isinstance(leaf, ByRank) for _, leaf in leaves) else joined
 
     def _contents(self, nodes: Sequence[Any], path: Path) -> Any:
         return self.join([node if node is _ABSENT else node.contents for node in nodes], path)

@@ -177,7 +177,10 @@ def run(make, wrapper, resume=None, folder=None):
 
 
 def outcomes(make, wrapper, folder):
-    """For each way to resume, "exact", "differs" or its error; None if training itself fails."""
+    """For each way to resume, "exact", "differs" or its error; None if training itself fails.
+
+    Some optimizers make DDP's replicas drift apart, and then the save is refused: "drifted".
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -186,11 +189,15 @@ def outcomes(make, wrapper, folder):
             return None
         if not all(everywhere(bool(expected.isfinite().all()))):
             return None
+        has_drifted = any(not torch.equal(other, expected) for other in everywhere(expected))
         found = {}
         for resume in (by_pytorch, by_checkpoint, by_file):
             try:
                 same = torch.equal(run(make, wrapper, resume, folder), expected)
                 found[resume.__name__] = "exact" if all(everywhere(same)) else "differs"
             except Exception as error:
-                found[resume.__name__] = f"{type(error).__name__}: {error}"
+                is_right = has_drifted and "holds different values on rank 0" in str(error)
+                found[resume.__name__] = (
+                    "drifted" if is_right else f"{type(error).__name__}: {error}"
+                )
     return found

@@ -37,6 +37,7 @@ from .flat_optimizers import FlatOptimizer
 from .modules import Module
 from .optimizers import Optimizer
 from .partitions import Partitions
+from .tensors import is_partitioned
 
 _NO_COUNTERS = "The source lacks these counters of DeepSpeed's engine, so they stay as they are"
 _STALE_MASTERS = (
@@ -158,7 +159,7 @@ def is_bare_module(obj: object) -> bool:
     """Whether DeepSpeed has a hand in the parameters of a module that is not itself an engine."""
     if not (partitions.in_use() and isinstance(obj, nn.Module)) or partitions.is_engine(obj):
         return False
-    return any(map(partitions.is_partitioned, obj.parameters())) or partitions.has_masters(obj)
+    return any(map(is_partitioned, obj.parameters())) or partitions.has_masters(obj)
 
 
 class BareModule(FlatModule):

@@ -23,7 +23,7 @@ from statetree.extend import FlatSharding, Mesh, StateTreeError, ceil_div
 
 from . import names
 from .flat import Piece, Unit
-from .tensors import storage_id
+from .tensors import is_partitioned, storage_id
 
 # For each class that splits whole groups: the attributes with their parameters, the flat tensors
 # that those are views of, and this rank's master weights.
@@ -96,10 +96,6 @@ def _only_infers(zero: object) -> bool:
     """Whether this is what an engine that was given no optimizer has in the place of one."""
     kinds = {type(zero).__name__, type(getattr(zero, "optimizer", None)).__name__}
     return zero is None or not kinds.isdisjoint({"DeepSpeedZeRoOffload", "DummyOptim"})
-
-
-def is_partitioned(parameter: object) -> bool:
-    return hasattr(parameter, "ds_tensor")
 
 
 def has_masters(module: nn.Module) -> bool:

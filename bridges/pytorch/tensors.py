@@ -1,5 +1,7 @@
 """The array kind of torch tensors."""
 
+import gc
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -63,6 +65,19 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory. Unlike a data pointer, it serves meta ones too."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_partitioned(parameter: object) -> bool:
+    """Whether DeepSpeed's stage 3 holds the values of this parameter elsewhere."""
+    return hasattr(parameter, "ds_tensor")
+
+
+def _stands_for_partitioned(tensor: torch.Tensor) -> bool:
+    """`state_dict` gives such a parameter as an empty tensor, which only its storage betrays."""
+    if tensor.shape != (0,) or sys.modules.get("deepspeed") is None:
+        return False
+    parameters = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter)
+    return storage_id(tensor) in map(storage_id, filter(is_partitioned, parameters))
 
 
 def swap_in(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -133,12 +148,19 @@ class TensorKind(ArrayKind):
         if type(array) in ORDINARY and array.layout is torch.strided:
             if not (array.is_nested or array.is_quantized):
                 spec, whole = _whole(array.shape, array.dtype)
+                if not array.numel() and _stands_for_partitioned(array):
+                    raise TypeError(
+                        "it is the empty placeholder of a parameter that DeepSpeed has "
+                        "partitioned; put the engine or its module in the tree instead"
+                    )
                 return spec, [Part(whole, array.detach() if array.requires_grad else array)]
         return self.spec(array), self.parts(array)
 
     def survey(self, arrays: list[torch.Tensor]) -> Survey | None:
         if not set(map(type, arrays)).issubset(ORDINARY):
             return None
+        if "deepspeed" in sys.modules and not all(map(torch.numel, arrays)):
+            return None  # each empty one must be described
         try:
             memories: list[Hashable] = [array.untyped_storage()._cdata for array in arrays]
             return Survey(list(map(_FACTS, arrays)), memories, _detached(arrays))

@@ -244,6 +244,15 @@ def test_a_bare_module_is_saved_whole_and_its_restore_is_refused(rank, folder):
 
 
 @two
+def test_the_empty_tensors_of_a_stage_3_state_dict_are_refused(rank, folder):
+    run, _ = runs.reference(3)
+    st.save({"engine": run, "empty": torch.empty(0)}, folder / "empty")
+    for weights in (run.module.state_dict(), dict(run.module.named_parameters())):
+        with pytest.raises(TypeError, match="placeholder.*DeepSpeed.*put the engine"):
+            st.save({"empty": torch.empty(0), "model": weights}, folder / "refused")
+
+
+@two
 def test_the_torch_optimizer_inside_an_engine_is_refused(rank, folder):
     for stage in (1, 3):
         run, _ = runs.reference(stage)

@@ -1,5 +1,6 @@
 """A DeepSpeed engine in a tree, against training that never stopped."""
 
+import gc
 import itertools
 
 import pytest
@@ -246,6 +247,7 @@ def test_a_bare_module_is_saved_whole_and_its_restore_is_refused(rank, folder):
 @two
 def test_the_empty_tensors_of_a_stage_3_state_dict_are_refused(rank, folder):
     run, _ = runs.reference(3)
+    gc.unfreeze()  # the parameters are found through the collector
     st.save({"engine": run, "empty": torch.empty(0)}, folder / "empty")
     for weights in (run.module.state_dict(), dict(run.module.named_parameters())):
         with pytest.raises(TypeError, match="placeholder.*DeepSpeed.*put the engine"):

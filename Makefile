@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS ?= dev
+EXTRAS ?= $(if $(filter oldest,$(TORCH)),test,dev)
 
 # `TORCH=oldest` makes a command, such as `make test` or `make demo`, use that version of torch.
 VERSIONS := oldest 2.9 pinned newest

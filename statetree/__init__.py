@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .view.diff import diff
     from .view.stats import stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "RNG",

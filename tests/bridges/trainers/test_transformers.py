@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -340,6 +341,10 @@ def test_a_moved_method_or_an_unsupported_option_is_refused_before_the_first_ste
     launch(1, run)
 
 
+needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
+
+
+@needs_trl
 def test_the_mixin_resumes_trls_lora_bit_for_bit_and_saves_only_the_adapter(launch):
     def run(r):
         truth = r.train(r.sft(False, folder="stock"))
@@ -354,6 +359,7 @@ def test_the_mixin_resumes_trls_lora_bit_for_bit_and_saves_only_the_adapter(laun
 
 
 @pytest.mark.integration
+@needs_trl
 def test_trls_lora_resumes_at_another_world_size_and_exports_an_adapter(launch):
     def first(r):
         r.train(r.sft(dropout=0), stop_at=5)

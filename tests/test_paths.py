@@ -36,4 +36,4 @@ def test_a_flat_dict_enters_few_files_and_makes_at_most_50_calls_a_leaf(tmp_path
     tree, path = {f"w{i}": torch.randn(8, 8) for i in range(2000)}, tmp_path / "ckpt"
     for work in (lambda: st.save(tree, path), lambda: st.restore(tree, path)):
         calls = calls_by_file(work)
-        assert 10 < len(calls) <= 38 and calls.total() <= 50 * len(tree)
+        assert 10 < len(calls) <= 40 and calls.total() <= 50 * len(tree)

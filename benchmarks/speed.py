@@ -150,7 +150,7 @@ def _train(until: Callable[[], bool]) -> tuple[int, float]:
 
 
 def _seconds_per_step() -> float:
-    stop = time.perf_counter() + 0.25
+    stop = time.perf_counter() + 0.5
     steps, seconds = _train(lambda: time.perf_counter() > stop)
     return seconds / steps
 
@@ -185,9 +185,11 @@ def _in_new_process(
 def training(folder: str, repeats: int, leaves: int = 10_000) -> str:
     found: Samples = {}
     for name in (OURS, COPY, REUSED, PROCESS, *[OURS] * (repeats - 1)):
-        work = name, leaves, f"{folder}/ckpt", 2 if name == OURS else 1
+        work = name, leaves, f"{folder}/ckpt", repeats
         for phase, samples in on_ranks(1, _in_new_process, *work, timeout=3600)[0].items():
             found.setdefault(name, {}).setdefault(phase, []).extend(samples)
+    if any(measure.median(each) <= 0 for phases in found.values() for each in phases.values()):
+        raise RuntimeError("The loop's own speed varied by more than a save takes. Run this again.")
     rows = {
         "Training time lost to the first background save": FIRST,
         "Training time lost to a repeated background save": REPEATED,

@@ -79,7 +79,7 @@ def headline(title: str, found: Samples, rows: Mapping[str, str], targets: list[
 def publish(name: str, text: str) -> None:
     """Replace the page's block for `name`, and bring the chart and the README up to date."""
     block = rf"(?s)(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)"
-    PAGE.write_text(re.sub(block, lambda _: text, PAGE.read_text()))
+    PAGE.write_text(re.sub(block, lambda _: text, PAGE.read_text(), count=1))
     blocks = "".join(re.findall(r"(?s)<!-- speed-.*?<!-- end -->", PAGE.read_text()))
     rows = re.findall(r"(?m)^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)× \|", blocks)
     speed_ups = {label: float(times) for label, times in rows}

@@ -217,7 +217,15 @@ def run(folder: str, repeats: int) -> str:
         found = measure(size, recorded, repeats)
         for name, (*seconds, requests) in found.items():
             rows.append([name, f"{size:,}", *(f"{x:.2f} s" for x in seconds), f"{requests:.0f}"])
-    head = ["Coordination", "Ranks", "Time", "Processor: store", "Rank 0", "Other ranks", "Rank 0's requests"]
+    head = [
+        "Coordination",
+        "Ranks",
+        "Time",
+        "Processor: store",
+        "Rank 0",
+        "Other ranks",
+        "Rank 0's requests",
+    ]
     target = f"a save among {SIZES[-1]:,} ranks in under {TARGET:g} s"
     return report.table(head, rows) + report.missed_targets(
         [(target, found["A repeated save"][0] < TARGET)]

@@ -305,6 +305,9 @@ def test_the_same_learning_rates_follow_wherever_the_scheduler_stands(name, firs
         scheduler = {"sched": SCHEDULERS[name](state["optim"])}
         return scheduler | state if first else state | scheduler
 
+    group = make()["optim"].param_groups[0]
+    if name == "SequentialLR" and not first and group["lr"] is group["initial_lr"]:
+        pytest.skip("needs a SequentialLR that keeps a tensor lr apart from its initial value")
     assert_resumes(make, path)
 
 

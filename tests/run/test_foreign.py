@@ -34,7 +34,7 @@ def write(path, *names):
         step = int("".join(filter(str.isdigit, name)))
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         if name.endswith("/"):
-            dcp.save(state(step), checkpoint_id=path / name, no_dist=True)
+            dcp.save(state(step), checkpoint_id=path / name)
         else:
             torch.save(state(step), path / name)
 

@@ -38,6 +38,7 @@ FORMATS = pytest.mark.parametrize("to", ["safetensors", "torch", "dcp"])
 ABSENT = object()
 # The refusals that are right, each for a tree that its format cannot hold at all.
 REFUSALS = "no named array|safetensors cannot hold|would be '|would be \"|DCP would call both"
+REFUSALS += r"|torch 2\.6\S* has no dtype float8_e8m0fnu"
 
 
 @st.register

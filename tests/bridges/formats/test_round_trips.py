@@ -21,7 +21,7 @@ import pydantic
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from omegaconf import OmegaConf
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -38,7 +38,6 @@ FORMATS = pytest.mark.parametrize("to", ["safetensors", "torch", "dcp"])
 ABSENT = object()
 # The refusals that are right, each for a tree that its format cannot hold at all.
 REFUSALS = "no named array|safetensors cannot hold|would be '|would be \"|DCP would call both"
-REFUSALS += r"|torch 2\.6\S* has no dtype float8_e8m0fnu"
 
 
 @st.register
@@ -197,6 +196,8 @@ def test_the_corpus_comes_back(to, through_a_checkpoint):
 @settings(max_examples=25)
 @given(trees.trees())
 def test_any_tree_comes_back(to, tree):
+    dtypes = {str(getattr(leaf, "dtype", "")) for leaf in st.tree.leaves(tree)}
+    assume(hasattr(torch, "float8_e8m0fnu") or "float8_e8m0fnu" not in dtypes)  # torch 2.6
     check({"tree": tree, "w": tied}, to, False)
 
 

@@ -152,7 +152,7 @@ class Writer:
         if size < _LARGE:
             out = np.empty(size, np.uint8)
         else:
-            out = new_pages(size) if spare is None else spare[:size]
+            out = new_pages(size, HUGE) if spare is None else spare[:size]
         objects.encode(out, writes, values, origins)
         self.write(name, out if size >= _LARGE else out.tobytes())
         if spare is not None:

@@ -56,6 +56,7 @@ def _on_rank(rank: int, shapes: Shapes, folder: str, repeats: int) -> tuple[Samp
     def trial(changing: list[torch.Tensor], incremental: bool) -> dict[str, Sample]:
         base, path = f"{folder}/base", f"{folder}/next"
         st.save(state, base, base=base)
+        measure.touch_memory(sum(tensor.nbytes for tensor in tensors))
         found = _save(state, changing, path, base if incremental else None)
         measure.remove(path)
         measure.remove(base)

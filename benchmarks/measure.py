@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 
 from tests.s3 import BUCKET
@@ -48,6 +49,17 @@ def sample(work: Callable[[], object]) -> Sample:
     dist.all_gather_object(everyone, mine)
     seconds, memory, reads, _ = zip(*everyone, strict=True)
     return Sample(max(seconds), max(memory), sum(reads))
+
+
+def touch_memory(nbytes: int) -> None:
+    """Make the next 2 * `nbytes` that this rank allocates quick to touch, as on a real machine.
+
+    A virtual machine may return free memory to its host every 2 s, and writing to the page cache
+    then takes several times as long. Left alone, that hits the same contender in every round.
+    """
+    if nbytes >= 32 << 20:
+        time.sleep(2.2)  # so that the next return is a whole period away
+        np.ones(min(2 * nbytes, 3 << 29), np.uint8)
 
 
 def interleave(

@@ -55,6 +55,7 @@ def trial(
         if not peer.is_durable:
             measure.make_durable(path)
 
+    measure.touch_memory(nbytes := sum(tensor.nbytes for tensor in tensors))
     found = {"Save": measure.sample(save)._replace(files=len(measure.files(path)))}
     restore = partial(checked_restore, partial(peer.restore, path), tensors)
     if root.startswith("s3:"):
@@ -64,6 +65,7 @@ def trial(
             found["Restore, warm"] = restore()
         if cold:
             measure.evict(path)
+            measure.touch_memory(nbytes)
             found["Restore, cold"] = restore()
     measure.remove(path)
     return found
@@ -95,10 +97,6 @@ def _on_rank(rank: int, work: str, names: list[str], root: str, repeats: int) ->
     tensors = [local(tensor) for tensor in state.values()]
     warm = work != "large"  # the state and its files do not fit in memory together
     trials = {name: partial(trial, PEERS[name](state), tensors, root, warm) for name in names}
-    if not root.startswith("s3:"):
-        # A virtual machine is slow to touch memory that lay idle, which would hit only the first.
-        PEERS["raw"](state).save(f"{root}/first")
-        measure.remove(f"{root}/first")
     return measure.interleave(trials, repeats)
 
 

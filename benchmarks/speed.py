@@ -81,9 +81,6 @@ def _on_rank(
     _stall(_background("DCP", build({"w": (8, 8)})), path)
     state = build(shapes)
     tensors = [local(tensor) for tensor in state.values()]
-    # A virtual machine is slow to touch memory that lay idle, which would hit only the first.
-    PEERS["raw"](state).save(path)
-    measure.remove(path)
     trials = {n: partial(trial, PEERS[n](state), tensors, folder, cold=cold) for n in names}
     limits = dict.fromkeys([*DCPS, REUSED], dcp_repeats)
     found = measure.interleave(trials, repeats, limits)

@@ -1,9 +1,11 @@
+import atexit
 import os
 import socket
 
 # A port of our own on which nothing listens: the endpoint of every test that starts no server.
 _nowhere = socket.socket()
 _nowhere.bind(("127.0.0.1", 0))
+atexit.register(_nowhere.close)
 _NOWHERE = f"http://127.0.0.1:{_nowhere.getsockname()[1]}"
 
 # No client may look for cloud credentials on the network, whatever a test does. Each has its own

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -78,7 +79,8 @@ def test_distilgpt2_restores_into_fsdp2_on_the_meta_device_each_rank_reading_its
 
     try:
         wanted = ["config.json", "model.safetensors"]
-        folder = snapshot_download("distilbert/distilgpt2", allow_patterns=wanted)
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False):  # the one download
+            folder = snapshot_download("distilbert/distilgpt2", allow_patterns=wanted)
     except Exception as error:
         pytest.skip(f"distilbert/distilgpt2 cannot be had from the Hugging Face hub: {error!r}")
 

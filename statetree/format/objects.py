@@ -193,8 +193,14 @@ def array_json(grid: Grid, attributes: dict[str, Any]) -> Doc:
     }
 
 
+def metadata_cell(key: str, grid: Grid) -> Shape:
+    """The object whose writer writes `tile_json` too. The first would always be rank 0's."""
+    counts = tuple(map(ceil_div, grid.shape, grid.object))
+    return unravel(crc32c(ascii(key).encode()) % prod(counts), counts)
+
+
 def tile_json(save_id: str, key: str, form: Form, region: Box, tile: Tile) -> list[tuple[str, Doc]]:
-    """The files that go with a tile's first object: its array's, and those of groups it starts."""
+    """A tile's metadata files: its array's, and those of the groups that it starts."""
     own = {"statetree": save_id, "key": key + tile.name}
     if not form.pieces:
         return [(f"{key}/{ZARR_JSON}", array_json(tile.grid, own))]

@@ -159,9 +159,9 @@ class Writer:
             self._spares.append(spare)
 
     def write_metadata(self, number: int) -> None:
-        """In the directory layout, an array's `zarr.json` goes with its first object."""
+        """In the directory layout, an array's `zarr.json` goes with one of its objects."""
         _, entry, stored = self.share.writes[number]
-        if not any(stored.cell):
+        if stored.cell == objects.metadata_cell(str(entry.key), stored.tile.grid):
             where = str(entry.key), entry.form, stored.region, stored.tile
             for name, doc in tile_json(self.save_id, *where):
                 self.write(name, dumps(doc))

@@ -1,5 +1,6 @@
 """A repeated save reuses its plan, and stores just what a first save would."""
 
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as some
 
 import statetree as st
 from statetree.saving import plan
+from statetree.storage.writer import Writer
 from tests.saving.simulated import on_threads
 from tests.saving.test_merge import Cursor
 from tests.storage import reader
@@ -158,3 +160,21 @@ def test_the_order_of_a_ties_names_does_not_matter(tmp_path):
     on_threads(2, save)
     for name in "ab":
         assert [x[0] for x in st.open(tmp_path / name)["other"]["at"]] == [0, 1]
+
+
+def test_each_array_has_one_zarr_json_and_the_ranks_share_the_work(path):
+    written = []
+
+    def write(writer, name, data, real=Writer.write):
+        if name.startswith("w") and name.endswith("/zarr.json"):
+            written.append((name, id(writer.share)))
+        real(writer, name, data)
+
+    def save(rank):
+        st.save({f"w{i}": st.Shard(np.ones(8), (32,), (8 * rank,)) for i in range(100)}, path)
+
+    with mock.patch.object(Writer, "write", write):
+        on_threads(4, save)
+    names, writers = zip(*written, strict=True)
+    assert sorted(names) == sorted(f"w{i}/zarr.json" for i in range(100))
+    assert max(Counter(writers).values()) < 40

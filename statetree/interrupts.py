@@ -7,10 +7,12 @@ therefore be harmless when it has been done already, or when the thing never sta
 
 import _thread
 import functools
+import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
@@ -61,12 +63,25 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
             return result
         except BaseException as error:
             try:
+                frame.undo.append(_unlock_logging)
                 _undo(frame.undo, error)
             finally:
                 _current.frame = frame.outer
             raise
 
     return call
+
+
+def _unlock_logging(error: BaseException) -> None:
+    """Ctrl-C inside `logging` can leave its locks held, and a background save logs."""
+    frames = traceback.walk_tb(error.__traceback__)
+    if not any(frame.f_code.co_filename == logging.__file__ for frame, _ in frames):
+        return
+    handlers = *logging.getLogger("statetree").handlers, *logging.root.handlers, logging.lastResort
+    for lock in (vars(logging).get("_lock"), *(handler and handler.lock for handler in handlers)):
+        if lock:
+            with suppress(RuntimeError):  # this thread does not hold it
+                lock.release()
 
 
 def _undo(actions: list[Callable[[BaseException], object]], error: BaseException) -> None:

@@ -10,6 +10,8 @@ from typing import Any, Protocol, Self, TypeVar
 from . import late
 from .interrupts import on_error
 
+log = logging.getLogger("statetree")
+
 DELAY = 1.0  # seconds of work before a bar appears
 
 _drawing: "Progress | None" = None  # the outermost piece of work; what it calls stays quiet
@@ -144,6 +146,4 @@ class Phases:
 def log_transfer(verb: str, nbytes: int, where: str, started: float, more: str = "") -> None:
     seconds = max(time.monotonic() - started, 1e-9)
     size, rate = size_text(nbytes), size_text(nbytes / seconds)
-    logging.getLogger("statetree").info(
-        "%s %s %s in %.2f s (%s%s/s)", verb, size, where, seconds, more, rate
-    )
+    log.info("%s %s %s in %.2f s (%s%s/s)", verb, size, where, seconds, more, rate)

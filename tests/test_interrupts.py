@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import io
+import itertools
+import logging
 import os
 import random
 import shutil
@@ -197,6 +200,32 @@ def test_after_ctrl_c_nothing_runs_and_the_next_save_is_whole(kind, sample, tmp_
 @pytest.mark.parametrize("kind", [Overwrite, BackgroundSave, Restore])
 def test_a_save_from_a_signal_handler_is_right_or_refused(kind, sample, tmp_path):
     print(at_each_line(kind, tmp_path, sample, save_in_handler), "lines")
+
+
+class InLogging(AtLine):
+    def _trace(self, frame, *more):
+        return super()._trace(frame, *more) if frame.f_globals is vars(logging) else None
+
+
+def test_ctrl_c_inside_logging_leaves_no_lock_for_a_background_save_to_wait_on(tmp_path):
+    log, handler = logging.getLogger("statetree"), logging.StreamHandler(io.StringIO())
+    level, locks = log.level, (logging._lock, handler.lock)
+    save = partial(st.save, {"w": torch.ones(2)}, tmp_path / "c", overwrite=True)
+    save()
+    log.addHandler(handler)
+    try:
+        for at in itertools.count():
+            log.setLevel(logging.INFO)  # which also empties a cache that is filled under the lock
+            if not (tracer := InLogging(at)).call(save):
+                break
+            held = [lock for lock in locks if lock._is_owned()]
+            for lock in held:
+                lock.release()
+            assert not held, tracer.where
+        assert at > 20
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def test_a_read_that_is_stuck_past_the_timeout_never_reaches_the_target(tmp_path, monkeypatch):

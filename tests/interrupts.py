@@ -35,8 +35,9 @@ class AtLine:
 
     def call(self, function):
         """Return whether `function` ended in a KeyboardInterrupt."""
+        trace = self._trace  # kept, or ending the trace in a finalizer frees it under Python 3.11
         try:
-            sys.settrace(self._trace)
+            sys.settrace(trace)
             function()
         except KeyboardInterrupt:
             return True

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -133,6 +133,17 @@ class Undo:
             action, arguments = self._actions[-1]
             action(*arguments)
             self._actions.pop()
+
+
+def get_within(queue: SimpleQueue[Result], seconds: float) -> Result:
+    """`queue.get(timeout=seconds)`, for a queue that one thread reads.
+
+    Before Python 3.13, `get` loses its timeout if it wakes late and finds nothing. An earlier `put`
+    can leave such a wake-up behind, which the first call here uses up.
+    """
+    with suppress(Empty):
+        return queue.get_nowait()
+    return queue.get(timeout=seconds)
 
 
 def start_thread(thread: threading.Thread) -> None:

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from ..errors import StateTreeError
-from ..interrupts import Undo, join_thread, start_thread
+from ..interrupts import Undo, get_within, join_thread, start_thread
 
 MEMORY = 192 << 20  # the default limit
 BLOCK = 16 << 20  # the most that one job stages
@@ -170,7 +170,7 @@ class _Pool:
             if self.watch and time.monotonic() - self.last_progress > self.watch.timeout:
                 return False
             with suppress(Empty):
-                self.wake.get(timeout=0.2)
+                get_within(self.wake, 0.2)
         return True
 
     def _join(self) -> None:

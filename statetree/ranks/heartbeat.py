@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from ..interrupts import join_thread, start_thread
+from ..interrupts import get_within, join_thread, start_thread
 from . import failures, processes
 from .exchange import Exchange
 from .failures import Failure
@@ -54,7 +54,7 @@ class Heartbeat:
     def value(self, timeout: float) -> bytes | None:
         """The value of that key, or None if it has none after `timeout` seconds."""
         try:
-            reply = self._reply.get(timeout=timeout)
+            reply = get_within(self._reply, timeout)
         except Empty:
             return None
         self._awaited = None
@@ -91,7 +91,7 @@ class Heartbeat:
     def _beat_until_asked(self) -> tuple[str, Reply] | None:
         while True:
             with suppress(Empty):
-                return self._waits.get(timeout=self._interval)
+                return get_within(self._waits, self._interval)
             try:
                 self.beat()
             except ConnectionError:

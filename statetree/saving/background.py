@@ -62,9 +62,12 @@ class _Thread(threading.Thread):
     def finish(self, *_: object) -> None:
         """Wait for the work if it has been released, and else cancel it."""
         self._decided.put(None)
-        while self.is_released and not self.has_ended:
-            with suppress(Empty):  # another thread may have taken the notice
-                self._ended.get(timeout=0.05)
+        try:
+            while self.is_released and not self.has_ended:
+                with suppress(Empty):
+                    self._ended.get(timeout=0.05)
+        finally:  # for the next waiter, whose `get` may have lost its timeout: see `get_within`
+            self._ended.put(None)
         join_thread(self)
 
 

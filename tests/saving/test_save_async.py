@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import psutil
@@ -119,6 +120,26 @@ def test_threads_that_save_at_once_take_turns(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save, range(8)))
     assert all((st.load(tmp_path / str(i))["w"] == i).all() for i in range(8))
+
+
+def test_every_thread_that_waits_for_a_save_is_woken_without_a_timeout():
+    waiting = threading.Semaphore(0)
+
+    class Untimed(SimpleQueue):
+        def get(self, timeout):
+            waiting.release()
+            return super().get()
+
+    thread = background._Thread(lambda: [waiting.acquire() for _ in range(3)])
+    thread._ended = Untimed()
+    thread.start()
+    thread.release()
+    waiters = [threading.Thread(target=thread.finish, daemon=True) for _ in range(3)]
+    for waiter in waiters:
+        waiter.start()
+    for waiter in waiters:
+        waiter.join(10)
+    assert not any(waiter.is_alive() for waiter in waiters)
 
 
 def test_a_callback_may_save_while_the_next_save_waits(tmp_path):
